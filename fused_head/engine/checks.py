@@ -1,0 +1,32 @@
+"""Checks of scalar options, worded alike wherever an option is taken."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+def check_number(
+    name: str, value: object, *, above: float = -math.inf, least: float = -math.inf, most: float = math.inf
+) -> None:
+    """Refuse anything but a finite real number with `above < value` and `least <= value <= most`."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, but is {value!r}; pass a Python int or float.")
+    if not (math.isfinite(value) and above < float(value) and least <= float(value) <= most):
+        bounds = {"above": above, "at least": least, "at most": most}
+        wanted = "".join(f" and {word} {bound:g}" for word, bound in bounds.items() if math.isfinite(bound))
+        raise ValueError(f"{name} must be finite{wanted}, but is {value!r}.")
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, but is {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name}={value!r} is unknown; choose one of {', '.join(choices)}.")

@@ -1,0 +1,55 @@
+"""A caller's forecast of the slopes that the backward pass will bring, and the check of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from .backend import Stats
+
+# How far a slope may lie from its forecast, in units of rounding of the terms that were summed to make it.
+ROUNDINGS = 16
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Lets the forward pass accumulate gradients. A wrong forecast costs time, never a wrong result.
+
+    slopes: from a chunk and all rows' statistics (0 past the chunk) to the chunk's slopes; None if there is none.
+    cuts: the sorted rows, from 0 to n, at which a chunk may end; None for anywhere.
+    logps_only: whether the log-probs alone will have slopes, which spares a pass over each chunk.
+    terms: from all rows' statistics to the summed magnitudes of the terms of each log-prob's slope, which may cancel.
+    advice: what the warning tells the user when the forecast misses.
+    """
+
+    slopes: Callable[[slice, Stats], Stats] | None = None
+    cuts: Sequence[int] | None = None
+    logps_only: bool = True
+    terms: Callable[[Stats], Tensor] | None = None
+    advice: str = ""
+
+
+class Comparison:
+    """The slopes that arrived beside their forecast. `factor` is the scalar that best takes the one to the other."""
+
+    def __init__(self, forecast: Stats, actual: Stats) -> None:
+        self._zero = torch.zeros_like(actual.logps)
+        self._used = [a is not None or b is not None for a, b in zip(forecast, actual, strict=True)]
+        expected, found = self._table(forecast), self._table(actual)
+        self._factor = (expected * found).sum() / expected.square().sum().clamp(min=1e-300)
+        self._residual = (found - self._factor * expected).abs()
+        self._size = expected.abs()
+        self.factor = self._factor.to(self._zero.dtype)
+
+    def agrees(self, terms: Tensor | None = None) -> Tensor:
+        """Whether every row is `factor` times its forecast, to rounding. Zero agrees with zero."""
+        size = self._size if terms is None else self._size + self._table((terms, None, terms))
+        limits = torch.finfo(self._zero.dtype)
+        return (self._residual <= ROUNDINGS * limits.eps * self._factor.abs() * size + limits.tiny).all()
+
+    def _table(self, slopes: Sequence[Tensor | None]) -> Tensor:
+        rows = [self._zero if each is None else each for each in compress(slopes, self._used)]
+        # Squares of small slopes underflow in float32.
+        return torch.stack(rows).double()

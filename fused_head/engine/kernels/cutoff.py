@@ -1,0 +1,117 @@
+"""Top-k and top-p: each row's lowest kept score, found exactly and without sorting the vocabulary."""
+
+import triton
+import triton.language as tl
+
+from .common import ABSENT, LOG2E
+
+
+@triton.jit
+def _strip(
+    scores: tl.tensor, order: tl.tensor, first: tl.tensor, needed: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """1,024 scores from a row's tiles, which are taken by falling peak."""
+    lanes = tl.arange(0, 1024)
+    rank = first + lanes // COLUMNS
+    tile = tl.load(order + rank, rank < needed, 0).to(tl.int32)
+    columns = tl.max_contiguous(tl.multiple_of(tile * COLUMNS + lanes % COLUMNS, COLUMNS), COLUMNS)
+    return tl.load(scores + columns, rank < needed, ABSENT)
+
+
+@triton.jit
+def _tiles_reaching(ranked: tl.tensor, tiles: tl.tensor, score: tl.tensor) -> tl.tensor:
+    found = 0
+    for first in range(0, tiles, 1024):
+        rank = first + tl.arange(0, 1024)
+        found += tl.sum(((tl.load(ranked + rank, rank < tiles, ABSENT) >= score) & (rank < tiles)).to(tl.int32))
+    return found
+
+
+@triton.jit
+def _search(row: tl.tuple, low: tl.tensor, limit: tl.tensor, MASS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """The highest score whose count, or mass, with all above it reaches `limit`. `low` is known to reach it.
+
+    Each pass cuts the bracket into eight, until it holds one distinct score.
+    """
+    scores, order, ranked, tiles, target, base, gain = row
+    lanes = tl.arange(0, 8)
+    top = tl.maximum(tl.load(ranked), target)
+    high = tl.full((), float("inf"), tl.float32)
+    own = tl.exp2((target - base) * gain) if MASS else 1.0
+    while low < top:
+        marks = tl.minimum(low + (top - low) * ((lanes + 1) / 8), top)
+        needed = _tiles_reaching(ranked, tiles, low)
+        measures = tl.zeros((8, 1024), tl.float32)
+        least, greatest = tl.full((1024,), float("inf"), tl.float32), tl.full((1024,), ABSENT, tl.float32)
+        for first in range(0, needed, 1024 // COLUMNS):
+            z = _strip(scores, order, first, needed, COLUMNS)
+            each = tl.exp2((z - base) * gain)[None, :] if MASS else 1.0
+            measures += tl.where(z[None, :] >= marks[:, None], each, 0.0)
+            least = tl.minimum(least, tl.where((z >= low) & (z > ABSENT), z, float("inf")))
+            greatest = tl.maximum(greatest, tl.where(z < high, z, ABSENT))
+        reached = tl.sum(measures, 1) + tl.where(target >= marks, own, 0.0) >= limit
+        lowest = tl.minimum(tl.min(least), tl.where(target >= low, target, float("inf")))
+        highest = tl.maximum(tl.max(greatest), tl.where(target < high, target, ABSENT))
+        low = tl.maximum(tl.max(tl.where(reached, marks, low)), tl.minimum(lowest, highest))
+        high = tl.min(tl.where(reached | (marks <= low), high, marks))
+        top = tl.minimum(highest, high)
+    return low
+
+
+@triton.jit
+def _kept_sums(row: tl.tuple, cutoff: tl.tensor, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    scores, order, ranked, tiles, _, base, gain = row
+    needed = _tiles_reaching(ranked, tiles, cutoff)
+    rest, moment = tl.zeros((1024,), tl.float32), tl.zeros((1024,), tl.float32)
+    for first in range(0, needed, 1024 // COLUMNS):
+        z = _strip(scores, order, first, needed, COLUMNS)
+        u = (z - base) * gain
+        terms = tl.where(z < cutoff, 0.0, tl.exp2(u))
+        rest += terms
+        moment += terms * u
+    return tl.sum(rest), tl.sum(moment)
+
+
+@triton.jit(
+    do_not_specialize=["count", "tiles", "top_k"],
+    do_not_specialize_on_alignment=["gains", "targets", "bases", "totals"],
+)
+def truncate_rows(
+    scores: tl.tensor,
+    order: tl.tensor,
+    ranked: tl.tensor,
+    gains: tl.tensor,
+    targets: tl.tensor,
+    bases: tl.tensor,
+    totals: tl.tensor,
+    cutoffs: tl.tensor,
+    partials: tl.tensor,
+    count: int,
+    tiles: int,
+    stride: int,
+    top_k: int,
+    top_p: float,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Write each row's cutoff, and `partials` (1, 3, count) over the scores that reach it.
+
+    `ranked` and `order` (count, tiles) are the tiles' peaks in falling order. A `top_k` of 0 or `top_p` of 1 is off.
+    """
+    index = tl.program_id(0).to(tl.int64)
+    target, base, gain = tl.load(targets + index), tl.load(bases + index), tl.load(gains + index) * LOG2E
+    ranked += index * tiles
+    row = (scores + index * stride, order + index * tiles, ranked, tiles, target, base, gain)
+    cutoff, total = tl.full((), ABSENT, tl.float32), tl.load(totals + index)
+    if top_k > 0:
+        cutoff = _search(row, tl.load(ranked + top_k - 1, top_k <= tiles, ABSENT), top_k, False, COLUMNS)
+    if top_p < 1:
+        if top_k > 0:
+            total = _kept_sums(row, cutoff, COLUMNS)[0] + tl.where(target >= cutoff, tl.exp2((target - base) * gain), 0)
+        # All the scores under this one together weigh less than what top-p drops.
+        light = base + tl.log2((1 - top_p) * total / (tiles * COLUMNS)) / gain
+        cutoff = _search(row, tl.maximum(cutoff, light), top_p * total, True, COLUMNS)
+    rest, moment = _kept_sums(row, cutoff, COLUMNS)
+    tl.store(cutoffs + index, cutoff)
+    tl.store(partials + index, base)
+    tl.store(partials + count + index, rest)
+    tl.store(partials + 2 * count + index, moment)

@@ -1,0 +1,157 @@
+"""The matmul that makes a chunk's scores and does the softmax's work on them before they leave the registers."""
+
+import triton
+import triton.language as tl
+
+from .common import ABSENT, LOG2E, base_of, dot, floored, narrow, tanh
+
+# What the matmul stores.
+NOTHING = tl.constexpr(0)
+EXPONENTIALS = tl.constexpr(1)  # exp(u), with the tile's base: the log-prob's gradient, up to a factor for each row
+SCORES = tl.constexpr(2)  # z in float32, or z less the tile's peak in float16: finest where the mass lies
+
+
+@triton.jit(do_not_specialize=["count", "vocabulary"], do_not_specialize_on_alignment=["ids"])
+def target_scores(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    ids: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    vocabulary: int,
+    width: int,
+    stride: int,
+    steepness: float,
+    CAPPED: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Each row's target score, or 0 for an id outside the vocabulary.
+
+    It is the diagonal of a small matmul, so that it rounds as the scores that it is compared with do.
+    """
+    lanes = tl.arange(0, ROWS)
+    rows = tl.program_id(0) * ROWS + lanes
+    column = tl.load(ids + rows, rows < count, -1)
+    present = (column >= 0) & (column < vocabulary)
+    sums = tl.zeros((ROWS, ROWS), tl.float32)
+    for start in range(0, width, DEPTH):
+        inner = start + tl.arange(0, DEPTH)[None, :]
+        inside = present[:, None] & (inner < width)
+        x = tl.load(hidden + rows.to(tl.int64)[:, None] * stride + inner, inside, 0.0)
+        w = tl.load(weight + column[:, None] * stride + inner, inside, 0.0)
+        sums = dot(x, w.T, sums)
+    z = tl.sum(tl.where(lanes[:, None] == lanes[None, :], sums, 0.0), 1)
+    if bias is not None:
+        z += tl.load(bias + column, present, 0.0)
+    if CAPPED:
+        z = tanh(z * steepness)
+    tl.store(out + rows, z, rows < count)
+
+
+@triton.jit
+def _corner(
+    tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, BAND: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Tiles go down a band of rows and then across, so that the band and one strip of the weight stay in L2."""
+    top = tile // (BAND * column_tiles) * BAND
+    height = min(row_tiles - top, BAND)
+    within = tile - top * column_tiles
+    return top + within % height, within // height
+
+
+@triton.jit
+def _halves(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tl.permute(tl.reshape(z, (z.shape[0], 2, z.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def _emit(
+    z: tl.tensor,
+    base: tl.tensor,
+    peak: tl.tensor,
+    gain: tl.tensor,
+    values: tl.tensor_descriptor,
+    row: tl.tensor,
+    column: tl.tensor,
+    CAPPED: tl.constexpr,
+    STORE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Store half a tile, and return its rows' sums of 2^u and 2^u * u."""
+    u = (z - base[:, None]) * (gain * LOG2E)[:, None]
+    terms = tl.exp2(u)
+    if STORE == EXPONENTIALS:
+        slope = terms * tl.maximum(tl.fma(-z, z, 1.0), 0.0) if CAPPED else terms
+        values.store([row, column], narrow(slope, values.dtype))
+    elif STORE == SCORES:
+        if values.dtype == tl.float32:
+            values.store([row, column], z)
+        else:
+            values.store([row, column], (z - peak[:, None]).to(values.dtype))
+    return tl.sum(terms, 1), tl.sum(terms * u, 1)
+
+
+@triton.jit(
+    do_not_specialize=["count", "vocabulary", "programs"],
+    do_not_specialize_on_alignment=["bias", "ids", "gains", "targets"],
+)
+def score_tiles(
+    hidden: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    values: tl.tensor_descriptor,
+    bias: tl.tensor,
+    ids: tl.tensor,
+    gains: tl.tensor,
+    targets: tl.tensor,
+    partials: tl.tensor,
+    count: int,
+    vocabulary: int,
+    width: int,
+    programs: int,
+    steepness: float,
+    CAPPED: tl.constexpr,
+    STORE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BAND: tl.constexpr,
+) -> None:
+    """Write `partials` (tiles, 3, count): each tile's peak, and its sums without the target's column.
+
+    Without `partials`, `targets` holds the rows' bases, which are known to be safe.
+    """
+    row_tiles, column_tiles = tl.cdiv(count, ROWS), tl.cdiv(vocabulary, COLUMNS)
+    # The epilogue counts tiles for itself, so that the next tile's loads need not wait for it.
+    finished = tl.program_id(0) - programs
+    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, programs, flatten=True):
+        i, j = _corner(tile, row_tiles, column_tiles, BAND)
+        z = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for step in range(tl.cdiv(width, DEPTH)):
+            z = dot(hidden.load([i * ROWS, step * DEPTH]), weight.load([j * COLUMNS, step * DEPTH]).T, z)
+
+        finished += programs
+        i, j = _corner(finished, row_tiles, column_tiles, BAND)
+        rows, lanes = i * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+        gain = tl.load(gains + rows, rows < count, 1.0)
+        base = tl.load(targets + rows, rows < count, 0.0)
+        peak = base
+        remaining = vocabulary - j * COLUMNS
+        if bias is not None:
+            z += floored(tl.load(bias + j * COLUMNS + lanes, lanes < remaining, 0.0))[None, :]
+        if CAPPED:
+            z = tanh(z * steepness)
+        if partials is not None:
+            own = tl.load(ids + rows, rows < count, -1).to(tl.int32) - j * COLUMNS
+            z = tl.where((lanes[None, :] != own[:, None]) & (lanes[None, :] < remaining), z, ABSENT)
+            peak = tl.max(z, 1)
+            base = base_of(peak, floored(base), gain)
+        left, right = _halves(z)
+        top, middle = i * ROWS, j * COLUMNS + COLUMNS // 2
+        rest, moment = _emit(left, base, peak, gain, values, top, j * COLUMNS, CAPPED, STORE)
+        more_rest, more_moment = _emit(right, base, peak, gain, values, top, middle, CAPPED, STORE)
+        if partials is not None:
+            out = partials + (3 * j).to(tl.int64) * count + rows
+            tl.store(out, peak, rows < count)
+            tl.store(out + count, rest + more_rest, rows < count)
+            tl.store(out + count + count, moment + more_moment, rows < count)

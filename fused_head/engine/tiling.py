@@ -1,0 +1,31 @@
+"""The matmul's tile for each kind of GPU. It never depends on the batch, so a row's bits do not either."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    band: int = 16
+
+
+def tiling_for(capability: tuple[int, int], dtype: torch.dtype) -> Tiling:
+    roomy = capability[0] in (9, 10)  # 227 KiB of shared memory, where other cards have 99 or 163
+    if dtype == torch.float32:
+        return Tiling(128, 128, 32, warps=8, stages=3) if roomy else Tiling(64, 128, 32, warps=4, stages=2)
+    return Tiling(128, 256, 64, warps=8, stages=3) if roomy else Tiling(128, 128, 32, warps=8, stages=4)
+
+
+@cache
+def launch_shape(device: torch.device, dtype: torch.dtype) -> tuple[Tiling, int]:
+    """The tiling and the number of persistent programs. The interpreter runs Hopper's tiling."""
+    if device.type != "cuda":
+        return tiling_for((9, 0), dtype), 2
+    card = torch.cuda.get_device_properties(device)
+    return tiling_for((card.major, card.minor), dtype), card.multi_processor_count

@@ -1,0 +1,148 @@
+"""The back end for any device: a chunk's scores in float32 (or float64), worked on by plain PyTorch."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .backend import Backend, Block, Coefficients, Factored, Rows, Softmax, Stats, coefficients
+
+CHUNK_ELEMENTS = 2**26
+# Elementwise work and upcasts go a strip at a time, so that their temporaries stay small.
+STRIP_ELEMENTS = 2**20
+# Weight rows in one matmul. Short sums also keep a long tail of small terms from being rounded away in dX.
+STRIP_COLUMNS = 2048
+
+
+class TorchBackend(Backend):
+    @property
+    def matrix_dtype(self) -> torch.dtype:
+        return self.sum_dtype
+
+    @property
+    def chunk_rows(self) -> int:
+        return max(CHUNK_ELEMENTS // len(self.weight), 1)
+
+    def operand(self, matrix: Tensor) -> Tensor:
+        return matrix.to(self.dtype).contiguous()
+
+    def workspace(self, rows: int, columns: int) -> Tensor:
+        return self.weight.new_empty(rows, columns, dtype=self.sum_dtype)
+
+    def forward(self, rows: Rows, keep: Tensor | None) -> Block:
+        count, vocabulary = len(rows.ids), len(self.weight)
+        scores = self.workspace(count, vocabulary) if keep is None else keep[:count]
+        self._scores(rows.hidden, slice(0, vocabulary), scores)
+        target, base = scores.gather(1, rows.ids[:, None])[:, 0], scores.amax(1)
+        softmax = _softmax(scores, rows, target, base, None)
+        block = Block(rows, softmax, None if keep is None else scores)
+        if self.truncation:
+            block.cutoff = torch.cat([self._cutoff(scores[at], rows.gain[at]) for at in _strips(*scores.shape)])
+            block.truncated = _softmax(scores, rows, target, base, block.cutoff)
+        return block
+
+    def differentiate(self, block: Block, slopes: Stats) -> Factored:
+        assert block.values is not None
+        weights = coefficients(block.rows.gain, block.softmax, block.truncated, slopes)
+        self._to_gradient(block.values, block.rows, block.softmax.base, weights, block.cutoff)
+        return Factored(block.values, torch.full_like(block.rows.gain, self.steepness))
+
+    def recompute(
+        self, rows: Rows, softmax: Softmax, slopes: Stats, slabs: Sequence[slice]
+    ) -> tuple[Tensor, Iterator[Tensor]]:
+        weights = coefficients(rows.gain, softmax, None, slopes)
+
+        def matrices() -> Iterator[Tensor]:
+            workspace = self.workspace(len(rows.ids), slabs[0].stop)
+            for slab in slabs:
+                scores = self._scores(rows.hidden, slab, workspace[:, : slab.stop - slab.start])
+                self._to_gradient(scores, rows._replace(ids=rows.ids - slab.start), softmax.base, weights, None)
+                yield scores
+
+        return torch.full_like(rows.gain, self.steepness), matrices()
+
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
+        for start in range(0, len(b), STRIP_COLUMNS):
+            inner = slice(start, start + STRIP_COLUMNS)
+            torch.addmm(out, a[:, inner], b[inner].to(out.dtype), beta=int(add or start > 0), out=out)
+
+    def picked_scores(self, hidden: Tensor, ids: Tensor) -> Tensor:
+        scores = hidden.new_empty(ids.shape, dtype=self.sum_dtype)
+        for at in _strips(len(ids), ids.shape[1] * hidden.shape[1]):
+            scores[at] = (self.weight[ids[at]].to(self.sum_dtype) * hidden[at, None]).sum(2)
+        return scores
+
+    def weighted_rows(self, table: Tensor, ids: Tensor, weights: Tensor, bounds: Tensor, dtype: torch.dtype) -> Tensor:
+        sums = torch.nn.functional.embedding_bag(
+            ids, table.to(self.sum_dtype), bounds[:-1], mode="sum", per_sample_weights=weights
+        )
+        return sums.to(dtype)
+
+    @staticmethod
+    def scaled(matrix: Tensor, scale: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+        out = torch.empty_like(matrix, dtype=dtype) if out is None else out
+        scale = scale.expand(len(matrix))[:, None]
+        for at in _strips(*matrix.shape):
+            out[at] = matrix[at] * scale[at]
+        return out
+
+    def _scores(self, hidden: Tensor, columns: slice, out: Tensor) -> Tensor:
+        hidden = hidden.to(self.sum_dtype)
+        for weight, part in zip(self.weight[columns].split(STRIP_COLUMNS), out.split(STRIP_COLUMNS, 1), strict=True):
+            torch.mm(hidden, weight.to(self.sum_dtype).T, out=part)
+        if self.bias is not None:
+            out += self.bias[columns]
+        return out.mul_(self.steepness).tanh_() if self.capped else out
+
+    def _cutoff(self, scores: Tensor, gain: Tensor) -> Tensor:
+        assert self.truncation is not None
+        top_k, top_p = self.truncation
+        if top_p is None:
+            return scores.topk(top_k or 1).values[:, -1]
+        ranked = scores.sort(descending=True).values
+        mass = ((ranked - ranked[:, :1]) * gain[:, None]).exp()
+        if top_k is not None:
+            mass *= ranked >= ranked[:, top_k - 1, None]
+        reached = mass.cumsum(1)
+        return ranked.gather(1, (reached < top_p * reached[:, -1:]).sum(1, keepdim=True))[:, 0]
+
+    def _to_gradient(
+        self, scores: Tensor, rows: Rows, base: Tensor, weights: Coefficients, cutoff: Tensor | None
+    ) -> None:
+        """Overwrite `scores` with the gradient with respect to them, and the cap's derivative."""
+        columns = torch.arange(scores.shape[1], device=scores.device)
+        for at in _strips(*scores.shape):
+            z, (everywhere, inside, tilt, target) = scores[at], (each[at, None] for each in weights)
+            u = _exponents(z, base[at], rows.gain[at])
+            factor = torch.addcmul(inside, tilt, u)
+            if cutoff is not None:
+                factor = everywhere + factor * (z >= cutoff[at, None])
+            gradient = torch.where(columns == rows.ids[at, None], target, u.exp_().mul_(factor))
+            z.copy_(gradient.mul_(1 - z.square()) if self.capped else gradient)
+
+
+def _strips(count: int, width: int) -> list[slice]:
+    step = max(STRIP_ELEMENTS // width, 1)
+    return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def _exponents(scores: Tensor, base: Tensor, gain: Tensor) -> Tensor:
+    # Finite, so that exp(u) * u is 0 where a bias is -inf.
+    return (scores - base[:, None]).mul_(gain[:, None]).clamp_(min=-1e4)
+
+
+def _softmax(scores: Tensor, rows: Rows, target: Tensor, base: Tensor, cutoff: Tensor | None) -> Softmax:
+    sums = scores.new_empty(2, len(scores))
+    for at in _strips(*scores.shape):
+        u = _exponents(scores[at], base[at], rows.gain[at])
+        terms = u.exp().scatter_(1, rows.ids[at, None], 0)
+        if cutoff is not None:
+            terms *= scores[at] >= cutoff[at, None]
+        sums[0, at], sums[1, at] = terms.sum(1), u.mul_(terms).sum(1)
+    rest, moment = sums
+    own = rows.gain * (target - base)
+    log_total = torch.where(own == 0, rest.log1p(), (rest + own.exp()).log())
+    total = rest + own.exp()
+    mean = (moment + own.exp() * own.nan_to_num(math.nan)) / total
+    return Softmax(target, base, rest, total, mean, own - log_total, log_total - mean)

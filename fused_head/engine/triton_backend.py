@@ -1,0 +1,220 @@
+"""The GPU back end: our matmul makes the scores and the softmax, and cuBLAS does the two backward matmuls."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from triton import cdiv
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from .backend import Backend, Block, Coefficients, Factored, Rows, Softmax, Stats, coefficients
+from .kernels import cutoff, matmul, rowwise, sparse
+from .kernels.common import INTERPRETED
+from .tiling import Tiling, launch_shape
+
+CHUNK_BYTES = 5 * 2**28
+# Each chunk reads and writes all of dW's float32 sums, which shows in the time below this many rows.
+EFFICIENT_ROWS = 4096
+# One float32 sum over a whole vocabulary would round its many small terms away.
+FLOAT32_DEPTH = 4096
+
+
+class TritonBackend(Backend):
+    @staticmethod
+    def check(device: torch.device, dtype: torch.dtype) -> None:
+        if dtype == torch.float64:
+            raise ValueError('backend="triton" has no float64; pass backend="torch".')
+        if INTERPRETED:
+            return
+        if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+            raise ValueError(
+                f"The Triton back end needs an NVIDIA GPU of compute capability 8.0 or more, which {device} is not; "
+                'pass backend="torch".'
+            )
+
+    @property
+    def matrix_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    @property
+    def chunk_rows(self) -> int:
+        vocabulary, width = self.weight.shape
+        row_bytes = vocabulary * self._stored_dtype.itemsize
+        # A chunk may outgrow CHUNK_BYTES as far as dW's sums do.
+        rows = max(CHUNK_BYTES // row_bytes, min(EFFICIENT_ROWS, 4 * vocabulary * width // row_bytes), 128)
+        return min(1 << rows.bit_length() - 1, 2**16)
+
+    @cached_property
+    def _tiling(self) -> Tiling:
+        return launch_shape(self.weight.device, self.dtype)[0]
+
+    @property
+    def logps_only(self) -> bool:
+        """Whether blocks keep exp(u), not scores. It overflows float16, and gives back u too coarsely for the rest."""
+        return self._logps_only and not self.truncation and self.dtype != torch.float16
+
+    @property
+    def _stored_dtype(self) -> torch.dtype:
+        if self.logps_only:
+            return self.dtype
+        return torch.float32 if self.truncation or self.dtype == torch.float32 else torch.float16
+
+    def operand(self, matrix: Tensor) -> Tensor:
+        """Tensor descriptors need rows that start on 16 bytes."""
+        count, width = matrix.shape
+        stride = cdiv(width, 8) * 8
+        if matrix.dtype == self.dtype and matrix.stride() == (stride, 1) and matrix.data_ptr() % 16 == 0:
+            return matrix
+        return matrix.new_empty(count, stride, dtype=self.dtype)[:, :width].copy_(matrix)
+
+    def workspace(self, rows: int, columns: int) -> Tensor:
+        padded = cdiv(columns, self._tiling.columns) * self._tiling.columns
+        return self.weight.new_empty(rows, padded, dtype=self._stored_dtype)
+
+    def forward(self, rows: Rows, keep: Tensor | None) -> Block:
+        count, (vocabulary, width) = len(rows.ids), self.weight.shape
+        if keep is None and self.truncation:
+            keep = self.workspace(count, vocabulary)
+        values = None if keep is None else keep[:count]
+        target = rows.gain.new_empty(count)
+        matmul.target_scores[(cdiv(count, 64),)](
+            rows.hidden, self.weight, self.bias, rows.ids, target, count, vocabulary, width, self.weight.stride(0),
+            self.steepness, self.capped, ROWS=64, DEPTH=self._tiling.depth, num_stages=4,
+        )  # fmt: skip
+        partials = self._score(rows, slice(0, vocabulary), target, values, sums=True)
+        assert partials is not None
+        block = Block(rows, _merge(partials, rows.gain, target), values, partials[:, 0])
+        if self.truncation:
+            self._truncate(block)
+        return block
+
+    def differentiate(self, block: Block, slopes: Stats) -> Factored:
+        weights, unit = self._weights(block.rows.gain, block.softmax, block.truncated, slopes)
+        return Factored(self._gradient(block, len(self.weight), weights), unit)
+
+    def recompute(
+        self, rows: Rows, softmax: Softmax, slopes: Stats, slabs: Sequence[slice]
+    ) -> tuple[Tensor, Iterator[Tensor]]:
+        weights, unit = self._weights(rows.gain, softmax, None, slopes)
+
+        def matrices() -> Iterator[Tensor]:
+            workspace = self.workspace(len(rows.ids), slabs[0].stop)
+            for slab in slabs:
+                local = rows._replace(ids=rows.ids - slab.start)
+                partials = self._score(local, slab, softmax.base, workspace, sums=not self.logps_only)
+                block = Block(local, softmax, workspace, None if partials is None else partials[:, 0])
+                yield self._gradient(block, slab.stop - slab.start, weights)
+
+        return unit, matrices()
+
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
+        if a.is_cuda and a.dtype != torch.float32:
+            torch.addmm(out, a, b, beta=int(add), out_dtype=torch.float32, out=out)
+            return
+        for start in range(0, len(b), FLOAT32_DEPTH):
+            inner = slice(start, start + FLOAT32_DEPTH)
+            torch.addmm(out, a[:, inner].float(), b[inner].float(), beta=int(add or start > 0), out=out)
+
+    def picked_scores(self, hidden: Tensor, ids: Tensor) -> Tensor:
+        (count, picks), width = ids.shape, hidden.shape[1]
+        scores = hidden.new_empty(count, picks, dtype=torch.float32)
+        sparse.picked_scores[(count * cdiv(picks, 16),)](
+            hidden, self.weight, ids, scores, picks, width, self.weight.stride(0), PICKS=16, BLOCK=256
+        )
+        return scores
+
+    def weighted_rows(self, table: Tensor, ids: Tensor, weights: Tensor, bounds: Tensor, dtype: torch.dtype) -> Tensor:
+        count, width = len(bounds) - 1, table.shape[1]
+        out = table.new_empty(count, width, dtype=dtype)
+        sparse.weighted_rows[(count, cdiv(width, 1024))](
+            table, ids, weights, bounds, out, width, table.stride(0), PICKS=8, BLOCK=1024
+        )
+        return out
+
+    @staticmethod
+    def scaled(matrix: Tensor, scale: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+        count, width = matrix.shape
+        out = matrix.new_empty(count, width, dtype=dtype) if out is None else out
+        scale_stride = scale.stride(0) if scale.dim() else 0
+        rowwise.scale_rows[(cdiv(count, 16) * cdiv(width, 256),)](
+            matrix, scale, out, count, width, matrix.stride(0), scale_stride, ROWS=16, BLOCK=256
+        )
+        return out
+
+    def _score(self, rows: Rows, columns: slice, base: Tensor, values: Tensor | None, sums: bool) -> Tensor | None:
+        tiling, programs = launch_shape(self.weight.device, self.dtype)
+        count, weight = len(rows.ids), self.weight[columns]
+        vocabulary, width = weight.shape
+        partials = base.new_empty(cdiv(vocabulary, tiling.columns), 3, count) if sums else None
+        store = matmul.NOTHING if values is None else matmul.EXPONENTIALS if self.logps_only else matmul.SCORES
+        matmul.score_tiles[(programs,)](
+            TensorDescriptor.from_tensor(rows.hidden, [tiling.rows, tiling.depth]),
+            TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth]),
+            None if values is None else TensorDescriptor.from_tensor(values, [tiling.rows, tiling.columns // 2]),
+            None if self.bias is None else self.bias[columns],
+            rows.ids, rows.gain, base, partials, count, vocabulary, width, programs, self.steepness,
+            self.capped, store.value, tiling.rows, tiling.columns, tiling.depth, tiling.band,
+            num_warps=tiling.warps, num_stages=tiling.stages,
+        )  # fmt: skip
+        return partials
+
+    def _truncate(self, block: Block) -> None:
+        assert self.truncation is not None and block.values is not None and block.peaks is not None
+        (tiles, count), softmax, gain = block.peaks.shape, block.softmax, block.rows.gain
+        ranked, order = block.peaks.T.contiguous().sort(dim=1, descending=True, stable=True)
+        block.cutoff, partials = gain.new_empty(count), gain.new_empty(1, 3, count)
+        cutoff.truncate_rows[(count,)](
+            block.values, order, ranked, gain, softmax.target, softmax.base, softmax.total, block.cutoff, partials,
+            count, tiles, block.values.stride(0), self.truncation.top_k or 0, self.truncation.top_p or 1.0,
+            self._tiling.columns, num_warps=8,
+        )  # fmt: skip
+        block.truncated = _merge(partials, gain, softmax.target)
+
+    def _weights(
+        self, gain: Tensor, softmax: Softmax, truncated: Softmax | None, slopes: Stats
+    ) -> tuple[Tensor, Tensor]:
+        """What `_gradient` needs for each row, and the unit of its result."""
+        bend = 1 - softmax.target.square() if self.capped else None
+        if self.logps_only:
+            unit = slopes.logps * gain / softmax.total * -self.steepness
+            return softmax.rest if bend is None else softmax.rest * bend, unit
+        parts = coefficients(gain, softmax, truncated, slopes)
+        weights = torch.stack(parts if bend is None else parts._replace(target=parts.target * bend))
+        if self.dtype != torch.float16:
+            return weights, torch.full_like(gain, self.steepness)
+        size, rest = _bound(parts, softmax.rest)
+        return weights / size * (2**15 / rest), size * rest * (self.steepness / 2**15)
+
+    def _gradient(self, block: Block, vocabulary: int, weights: Tensor) -> Tensor:
+        (_, ids, gain), softmax, values = block.rows, block.softmax, block.values
+        assert values is not None
+        count, stride, columns = len(ids), values.stride(0), self._tiling.columns
+        if self.logps_only:
+            rowwise.settle_exponentials[(count,)](
+                values, block.peaks, ids, gain, softmax.target, softmax.base, weights, count, vocabulary, stride,
+                columns, BLOCK=2048,
+            )  # fmt: skip
+            return values[:, :vocabulary]
+        in_place = values.element_size() == self.dtype.itemsize
+        out = values.view(self.dtype) if in_place else torch.empty_like(values, dtype=self.dtype)
+        rowwise.scores_to_gradient[(count, cdiv(vocabulary, 16 * columns))](
+            values, out, block.peaks, ids, gain, softmax.base, block.cutoff, weights, count, vocabulary, stride,
+            self.capped, columns, TILES=16,
+        )  # fmt: skip
+        return out[:, :vocabulary]
+
+
+def _merge(partials: Tensor, gain: Tensor, target: Tensor) -> Softmax:
+    tiles, _, count = partials.shape
+    out = gain.new_empty(len(Softmax._fields), count)
+    rowwise.merge_tiles[(cdiv(count, 16),)](partials, gain, target, out, count, tiles, ROWS=16, TILES=128, num_warps=8)
+    return Softmax(*out)
+
+
+def _bound(parts: Coefficients, rest: Tensor) -> tuple[Tensor, Tensor]:
+    """Two factors whose product no entry of a row's gradient exceeds. Multiplied together they could underflow."""
+    rest = rest.clamp(min=1e-20)
+    # The terms' mean |u| is at most |log(rest)| + log(V).
+    size = parts.everywhere.abs() + parts.inside.abs() + parts.tilt.abs() * (rest.log().abs() + 16)
+    return size.clamp(min=torch.finfo(size.dtype).tiny), rest
