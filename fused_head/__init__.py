@@ -1,0 +1,11 @@
+"""A language model's head and its RL loss in one call, without full logits."""
+
+from .engine import Head
+from .loss import PolicyLoss
+from .registry import objective
+from .stats import token_stats
+from .step import LogicalStep
+from .tokens import Tokens
+
+__version__ = "0.1.0"
+__all__ = ["Head", "LogicalStep", "PolicyLoss", "Tokens", "objective", "token_stats"]

@@ -1,0 +1,160 @@
+"""`PolicyLoss`: a head and a policy loss in one call."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .batch import Batch, flat_loop_weights, sort_extras
+from .engine import Settings
+from .engine.checks import check_number
+from .forecasting import forecast_of
+from .heads import HeadLike
+from .layout import Boundaries, Layout
+from .metrics import Reporting, measure
+from .output import LossOutput
+from .recipe import Recipe, last_loop, take
+from .scoring import Scorer
+from .stats import restored
+from .step import LogicalStep, counts_for
+
+
+class PolicyLoss(nn.Module):
+    """Replaces `lm_head` and the loss call. `loss_type` is a name or an `@objective`; docs/api.md has the options.
+
+    A bare `lm_head` carries no soft cap or logit scale: pass a `Head` for such models.
+    """
+
+    def __init__(self, loss_type: str | Callable[..., Any] = "grpo", **options: Any) -> None:
+        super().__init__()
+        self._options = dict(options)
+        self._temperature = options.pop("temperature", 1.0)
+        check_number("temperature", self._temperature, above=0)
+        self._settings, self._reporting = take(Settings, options), take(Reporting, options)
+        self._recipe = Recipe.from_options(loss_type, options)
+
+    def extra_repr(self) -> str:
+        options = {"loss_type": self._recipe.objective.name, **self._options}
+        return ", ".join(f"{name}={value!r}" for name, value in options.items())
+
+    def forward(
+        self,
+        hidden: Tensor,
+        head: HeadLike,
+        token_ids: Tensor,
+        *,
+        advantages: Tensor | None = None,
+        mask: Tensor | None = None,
+        old_logps: Tensor | None = None,
+        ref_logps: Tensor | None = None,
+        gen_logps: Tensor | None = None,
+        rollout_weights: Tensor | None = None,
+        cu_seqlens: Boundaries | None = None,
+        segment_ids: Tensor | None = None,
+        sequence_group: dist.ProcessGroup | None = None,
+        temperature: float | Tensor | None = None,
+        support_ids: Tensor | None = None,
+        loop_weights: Tensor | None = None,
+        step: LogicalStep | None = None,
+        extras: Mapping[str, Any] | None = None,
+    ) -> LossOutput:
+        """The loss of `token_ids`, which `hidden[..., t, :]` predicts, with their log-probs, entropy and metrics."""
+        recipe, objective = self._recipe, self._recipe.objective
+        given = dict(
+            advantages=advantages,
+            old_logps=old_logps,
+            ref_logps=ref_logps,
+            gen_logps=gen_logps,
+            rollout_weights=rollout_weights,
+        )
+        _check_arguments(
+            recipe, given | dict(loop_weights=loop_weights, extras=extras or None, sequence_group=sequence_group)
+        )
+        scorer = Scorer(
+            hidden,
+            head,
+            token_ids,
+            mask=mask,
+            cu_seqlens=cu_seqlens,
+            segment_ids=segment_ids,
+            temperature=self._temperature if temperature is None else temperature,
+            support_ids=support_ids,
+            settings=self._settings,
+            sequence_group=sequence_group,
+            looped=objective.takes_loops,
+        )
+        layout = scorer.layout
+        batch = _batch(recipe, scorer, given, loop_weights, step, extras or {})
+        full_logps = ref_logps is not None and (recipe.penalties.beta != 0 or self._reporting.basic)
+        stats = scorer.stats(forecast_of(recipe, batch, scorer.truncated), full_logps, recipe.penalties.beta != 0)
+        found = recipe.evaluate(batch, stats)
+        metrics = measure(recipe, batch, layout.sequences, found, self._reporting.basic)
+        entropy = self._reporting.basic or recipe.entropy_gradient or recipe.selection.by_entropy
+        shaped = restored(layout, last_loop(stats, scorer.loops), entropy)
+        return LossOutput(found.loss, shaped.logps, shaped.entropy, metrics)
+
+
+def _check_arguments(recipe: Recipe, arguments: Mapping[str, object]) -> None:
+    """Refuse a call that lacks what the options need, or brings what they would ignore."""
+    objective, name = recipe.objective, f'loss_type="{recipe.objective.name}"'
+    needed = {
+        "advantages": objective.takes_advantages and objective.built_in and name,
+        "ref_logps": recipe.penalties.beta and f"beta={recipe.penalties.beta}",
+        "gen_logps": recipe.correction.mode and "A rollout correction",
+    }
+    unused = {
+        "advantages": not objective.takes_advantages and name,
+        "old_logps": recipe.correction.force_on_policy_tis and "force_on_policy_tis=True",
+        "loop_weights": not objective.takes_loops and name,
+        "extras": objective.built_in and name,
+        "sequence_group": recipe.needs == "batch" and "A rule over the whole batch",
+    }
+    for argument, reason in needed.items():
+        if reason and arguments[argument] is None:
+            raise ValueError(f"{reason} needs {argument}; pass {argument}= to the call.")
+    for argument, reason in unused.items():
+        if reason and arguments[argument] is not None:
+            raise ValueError(f"{reason} takes no {argument}; leave it out of the call.")
+
+
+def _batch(
+    recipe: Recipe,
+    scorer: Scorer,
+    given: Mapping[str, Tensor | None],
+    loop_weights: Tensor | None,
+    step: LogicalStep | None,
+    extras: Mapping[str, Any],
+) -> Batch:
+    layout, dtype = scorer.layout, scorer.dtype
+    needs_sequences = recipe.sums_sequences or recipe.normalizer.needs_sequences
+    if needs_sequences and not layout.has_sequences:
+        raise ValueError(
+            f'loss_type="{recipe.objective.name}", with these options, depends on where sequences end, but hidden is '
+            "a packed (N, H); pass cu_seqlens or segment_ids."
+        )
+    counts = counts_for(layout, step, needs_sequences)
+    own_counts = counts_for(layout, step, needs_sequences, local=True) if recipe.objective.local else counts
+    shares = recipe.normalizer.shares(layout.sequences, own_counts, dtype)
+
+    def flat(name: str, read: Callable[[Layout, str, Tensor], Tensor]) -> Tensor | None:
+        values = given[name]
+        return None if values is None else read(layout, name, values).detach().to(dtype)
+
+    vectors, constants = sort_extras(layout, extras)
+    if loop_weights is not None:
+        vectors["loop_weights"] = flat_loop_weights(layout, loop_weights, scorer.loops, dtype)
+    whole = recipe.sums_sequences or (recipe.objective.needs == "batch" and layout.has_sequences)
+    return Batch(
+        shares=shares,
+        advantages=flat("advantages", Layout.spread),
+        old_logps=flat("old_logps", Layout.per_token),
+        ref_logps=flat("ref_logps", Layout.per_token),
+        gen_logps=flat("gen_logps", Layout.per_token),
+        rollout_weights=flat("rollout_weights", Layout.spread),
+        sequences=layout.sequences if whole else None,
+        counts=counts,
+        loops=scorer.loops,
+        extras=vectors,
+        constants=constants,
+    )

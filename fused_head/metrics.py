@@ -1,0 +1,118 @@
+"""Metrics from the loss's own statistics. Each is this call's share: they add, but for `max_*` and `min_*`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .batch import Batch
+from .corrections import sampler_gap
+from .engine.checks import check_choice, check_count
+from .normalizers import sequence_mean_shares
+from .penalties import ESTIMATORS, k3
+from .recipe import Evaluation, Recipe
+from .sequences import Sequences
+from .tokens import ratio_of
+
+
+@dataclass(frozen=True)
+class Reporting:
+    metrics: str = "auto"
+    pipeline_parallel: int = 1
+
+    def __post_init__(self) -> None:
+        check_choice("metrics", self.metrics, ("auto", "basic", "none"))
+        check_count("pipeline_parallel", self.pipeline_parallel)
+
+    @property
+    def basic(self) -> bool:
+        return self.metrics == "basic" or (self.metrics == "auto" and self.pipeline_parallel == 1)
+
+
+@torch.no_grad()
+def measure(recipe: Recipe, batch: Batch, sequences: Sequences, found: Evaluation, basic: bool) -> dict[str, Tensor]:
+    tokens = found.tokens
+    shares = sequence_mean_shares(sequences, batch.counts, tokens.logps.dtype)
+    if not basic:
+        return {"new_logprobs": (tokens.logps * shares).sum()}
+
+    ratio = tokens.ratio
+    advantages = torch.zeros_like(ratio) if batch.advantages is None else batch.advantages
+    low, high = getattr(recipe.formula, "clip_range", (0, math.inf))
+    below, above = ratio < low, ratio > high
+    by_sequence = recipe.level == "sequence"
+    sequence_means = {
+        "new_logprobs": tokens.logps,
+        "old_logprobs": found.old_logps,
+        "entropy": tokens.entropy,
+        "ratio_new_old": ratio,
+        "kl_new_old": k3(ratio.log() if by_sequence else tokens.log_ratio),
+        "clipped_ratio_fraction": below | above,
+        "advantage": advantages,
+    }
+    token_means = {"clip_ratio": (below & (advantages < 0)) | (above & (advantages > 0))}
+    if batch.ref_logps is not None:
+        kl = found.kl
+        token_means["kl"] = (
+            recipe.penalties.kl(found.full_logps, batch.ref_logps, tokens.log_ratio) if kl is None else kl
+        )
+    if batch.gen_logps is not None:
+        gap = sampler_gap(found.old_logps, batch.gen_logps)
+        token_means |= _mismatch(gap, recipe.penalties.kl_estimator)
+        means = sequence_means if recipe.correction.by_sequence else token_means
+        means["sampling_importance_ratio"] = ratio_of(gap) if found.correction is None else found.correction
+    sums = {"ratio_new_old_sum": ratio, "ratio_new_old_squared_sum": ratio.square()}
+
+    # The infinities are what an empty batch reports, and what merging ignores.
+    extremes = torch.nn.functional.pad(torch.stack([advantages, -advantages]), (0, 1), value=-math.inf).amax(1)
+    metrics = {
+        **_weighted_sums(sequence_means, shares, shares.dtype),
+        **_weighted_sums(token_means, 1 / batch.counts.tokens, shares.dtype),
+        **_weighted_sums(sums, shares * batch.counts.sequences if by_sequence else 1, shares.dtype),
+        "max_advantage": extremes[0],
+        "min_advantage": -extremes[1],
+        "num_tokens": shares.new_full((), len(shares)),
+    }
+    if by_sequence:
+        ranks = 1 if sequences.group is None else dist.get_world_size(sequences.group)
+        metrics["num_segments"] = shares.new_full((), sum(map(bool, sequences.totals)) / ranks)
+    return metrics
+
+
+def _mismatch(gap: Tensor, estimator: str) -> dict[str, Tensor]:
+    """How far the sampler is from the trainer, from `gap = old - gen`."""
+    # log((exp(old) + exp(gen)) / 2) - gen, without a difference of nearly equal numbers.
+    mix = (gap.clamp(max=80).expm1() / 2).log1p()
+    return {
+        "gen_kl_error": ESTIMATORS[estimator](gap),
+        "policy_kl_error": ESTIMATORS[estimator](-gap),
+        "js_divergence_error": (k3(gap.clamp(max=80) - mix) + k3(-mix)) / 2,
+        "token_mult_prob_error": ratio_of(gap.abs()),
+    }
+
+
+def _weighted_sums(vectors: Mapping[str, Tensor], weights: Tensor | float, dtype: torch.dtype) -> dict[str, Tensor]:
+    table = torch.stack([each.to(dtype) for each in vectors.values()])
+    return dict(zip(vectors, (table * weights).sum(1), strict=True))
+
+
+def merge(pieces: Sequence[Mapping[str, Tensor]], group: dist.ProcessGroup | None) -> dict[str, Tensor]:
+    """One set of metrics from those of this rank's micro-batches, and of the other ranks of `group`."""
+    if not pieces or any(piece.keys() != pieces[0].keys() for piece in pieces):
+        raise ValueError("metrics must be a list of out.metrics, one for each micro-batch, all with the same names.")
+    names = sorted(pieces[0])
+
+    def reduced(table: Tensor) -> Tensor:
+        ways = {"max": table.amax(0), "min": table.amin(0)}
+        sums = table.sum(0)
+        return torch.stack([ways.get(name.partition("_")[0], sums)[index] for index, name in enumerate(names)])
+
+    merged = reduced(torch.stack([torch.stack([piece[name] for name in names]) for piece in pieces]))
+    if group is not None:
+        everywhere = [torch.empty_like(merged) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(everywhere, merged, group=group)
+        merged = reduced(torch.stack(everywhere))
+    return dict(zip(names, merged, strict=True))

@@ -1,0 +1,57 @@
+"""Each token's share of the loss."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .engine.checks import check_choice, check_count
+from .sequences import Sequences
+
+NORMALIZERS = ("token_mean", "sequence_mean", "constant_length", "sequence_sum", "sum")
+
+
+class Counts(NamedTuple):
+    """The denominators: live tokens, and sequences with the empty ones. Neither is below 1."""
+
+    tokens: float
+    sequences: float
+
+
+@dataclass(frozen=True)
+class Normalizer:
+    normalizer: str
+    max_completion_length: int | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("normalizer", self.normalizer, NORMALIZERS)
+        if self.normalizer != "constant_length":
+            if self.max_completion_length is not None:
+                raise ValueError(
+                    f'max_completion_length has no effect under normalizer="{self.normalizer}"; leave it out, or '
+                    'pass normalizer="constant_length".'
+                )
+        elif self.max_completion_length is None:
+            raise ValueError('normalizer="constant_length", which dr_grpo uses, needs max_completion_length; pass it.')
+        else:
+            check_count("max_completion_length", self.max_completion_length)
+
+    @property
+    def needs_sequences(self) -> bool:
+        return self.normalizer not in ("token_mean", "sum")
+
+    def shares(self, sequences: Sequences, counts: Counts, dtype: torch.dtype) -> Tensor:
+        if self.normalizer == "sequence_mean":
+            return sequence_mean_shares(sequences, counts, dtype)
+        denominator = {
+            "token_mean": counts.tokens,
+            "constant_length": counts.sequences * (self.max_completion_length or 1),
+            "sequence_sum": counts.sequences,
+            "sum": 1,
+        }[self.normalizer]
+        return sequences.lengths.new_full((sequences.cuts[-1],), 1 / denominator, dtype=dtype)
+
+
+def sequence_mean_shares(sequences: Sequences, counts: Counts, dtype: torch.dtype) -> Tensor:
+    return (sequences.sizes.to(dtype) * counts.sequences).reciprocal()

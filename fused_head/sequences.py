@@ -1,0 +1,69 @@
+"""Sums over the sequences of a flat vector of live tokens."""
+
+from bisect import bisect_left, bisect_right
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Sequences:
+    """Consecutive runs of tokens.
+
+    counts: the live tokens here of each sequence, as a list and as the tensor `lengths`.
+    totals: the same over all the ranks of `group`, where the sequences are split across them.
+    """
+
+    def __init__(self, counts: list[int], lengths: Tensor, group: dist.ProcessGroup | None = None) -> None:
+        self.counts, self.lengths, self.group = counts, lengths, group
+        self.cuts = [0, *accumulate(counts)]
+        self.totals, self._total_lengths = counts, lengths
+        if group is not None:
+            self._total_lengths = lengths.clone()
+            dist.all_reduce(self._total_lengths, group=group)
+            self.totals = self._total_lengths.tolist()
+
+    @cached_property
+    def ids(self) -> Tensor:
+        """Each token's sequence."""
+        return torch.repeat_interleave(self.lengths, output_size=self.cuts[-1]) if self.counts else self.lengths
+
+    @cached_property
+    def sizes(self) -> Tensor:
+        """The length of each token's sequence."""
+        return self._total_lengths[self.ids]
+
+    def sum(self, values: Tensor) -> Tensor:
+        """For each token, the sum of `values` over its sequence."""
+        return _SequenceSum.apply(values, self)
+
+    def mean(self, values: Tensor) -> Tensor:
+        return self.sum(values) / self.sizes
+
+    def around(self, tokens: slice) -> tuple[slice, "Sequences"]:
+        """The whole sequences that hold `tokens`, and their own span of tokens."""
+        first, last = bisect_right(self.cuts, tokens.start) - 1, bisect_left(self.cuts, tokens.stop)
+        return slice(self.cuts[first], self.cuts[last]), Sequences(self.counts[first:last], self.lengths[first:last])
+
+
+class _SequenceSum(torch.autograd.Function):
+    """Its own adjoint. Indexing's own gradient would add with atomics, in an order that changes from run to run."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, sequences: Sequences) -> Tensor:
+        ctx.sequences = sequences
+        if len(values):
+            # In float32, the sum of a long sequence's equal slopes drifts.
+            sums = torch.segment_reduce(values.double(), "sum", lengths=sequences.lengths, unsafe=True)
+        else:
+            sums = values.new_zeros(len(sequences.counts), dtype=torch.float64)
+        if sequences.group is not None:
+            dist.all_reduce(sums, group=sequences.group)
+        return sums.to(values.dtype if values.is_floating_point() else torch.float32)[sequences.ids]
+
+    @staticmethod
+    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, None]:
+        return ctx.sequences.sum(slopes), None

@@ -1,0 +1,139 @@
+"""One optimiser update, however it is split into micro-batches and ranks."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import grouping, metrics
+from .engine.checks import check_flag, check_number
+from .layout import Boundaries, Layout, check_tensor
+from .normalizers import Counts
+from .output import LossOutput
+
+
+@dataclass(frozen=True)
+class LogicalStep:
+    """The counts of one optimiser update. With `step=`, each call returns its share of the single batch's loss.
+
+    Build one with `from_masks`. `num_sequences` is None if a packed micro-batch came without its boundaries.
+    """
+
+    num_tokens: int
+    num_sequences: int | None
+    _micro_batches: int = 1
+    _pieces: float = 1
+    _group: dist.ProcessGroup | None = None
+
+    @classmethod
+    def from_masks(
+        cls,
+        masks: Sequence[Tensor],
+        *,
+        cu_seqlens: Sequence[Boundaries] | None = None,
+        segment_ids: Sequence[Tensor] | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> "LogicalStep":
+        """Count this rank's micro-batches, and those of the other ranks of `group`, which all make this call.
+
+        Each mask is 1 at the live tokens. `cu_seqlens` or `segment_ids` has an entry for each packed micro-batch.
+        """
+        if isinstance(masks, Tensor):
+            raise TypeError("masks must be a list with one mask for each micro-batch; for a single one pass [mask].")
+        masks = list(masks)
+        bounds, segments = _one_each("cu_seqlens", cu_seqlens, masks), _one_each("segment_ids", segment_ids, masks)
+        layouts = [_layout(*each) for each in zip(masks, bounds, segments, strict=True)]
+        mine = [(each.count, len(each.sequences.counts) if each.has_sequences else None) for each in layouts]
+        pieces = [piece for rank in grouping.from_every_rank(mine, group) for piece in rank]
+        sequences = [count for _, count in pieces if count is not None]
+        total = sum(sequences) if len(sequences) == len(pieces) else None
+        return cls(sum(count for count, _ in pieces), total, len(masks), len(pieces), group)
+
+    def scaled_loss(
+        self, out: LossOutput, *, micro_batches: bool = False, ranks: bool = False, loss_scale: float | Tensor = 1.0
+    ) -> Tensor:
+        """`out.loss` times what the framework will divide by. It takes the output, so it cannot be applied twice.
+
+        micro_batches: the framework divides each loss by their number, as Megatron does.
+        ranks: it averages gradients over the step's group, as DDP and FSDP do.
+        loss_scale: a loss scale that no GradScaler applies already.
+        """
+        if not isinstance(out, LossOutput):
+            raise TypeError(
+                "scaled_loss takes the output of PolicyLoss, not its loss, so that it is applied only once."
+            )
+        check_flag("micro_batches", micro_batches)
+        check_flag("ranks", ranks)
+        if not isinstance(loss_scale, Tensor):
+            check_number("loss_scale", loss_scale, above=0)
+        if ranks and self._group is None and dist.is_initialized() and dist.get_world_size() > 1:
+            raise ValueError("ranks=True, but this step counted one rank; pass group= to LogicalStep.from_masks.")
+        world = dist.get_world_size(self._group) if ranks and self._group is not None else 1
+        return out.loss * (loss_scale * world * (self._micro_batches if micro_batches else 1))
+
+    def merge_metrics(self, pieces: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        """The step's metrics from `out.metrics` of each of this rank's micro-batches. Every rank makes this call."""
+        return metrics.merge(pieces, self._group)
+
+    @staticmethod
+    def plan(
+        lengths: Mapping[int, int] | Sequence[int] | Tensor,
+        max_tokens: int,
+        *,
+        prompt_ids: Mapping[int, Hashable] | Sequence[Hashable] | Tensor | None = None,
+        padded: bool = False,
+    ) -> list[list[int]]:
+        """Micro-batches of at most `max_tokens`, as lists of the indices, or keys, of `lengths`.
+
+        Samples with the same prompt id stay together. With `padded`, each sample costs its micro-batch's longest.
+        """
+        return grouping.plan(lengths, max_tokens, prompt_ids, padded)
+
+    @staticmethod
+    def group_advantages(
+        rewards: Tensor,
+        prompt_ids: Sequence[Hashable] | Tensor,
+        *,
+        scale: bool = True,
+        eps: float = 1e-4,
+        group: dist.ProcessGroup | None = None,
+    ) -> Tensor:
+        """Each reward less its prompt's mean and, with `scale`, over the prompt's sample deviation plus `eps`.
+
+        A prompt's samples may lie in any order, and on any rank of `group`.
+        """
+        return grouping.advantages(rewards, prompt_ids, scale, eps, group)
+
+
+def counts_for(layout: Layout, step: LogicalStep | None, needs_sequences: bool, local: bool = False) -> Counts:
+    """A call's denominators. A `local` mean is one of the step's pieces, which count alike."""
+    tokens, sequences = sum(layout.sequences.totals), len(layout.sequences.totals)
+    if step is None:
+        return Counts(max(tokens, 1), max(sequences, 1))
+    if not isinstance(step, LogicalStep):
+        raise TypeError(f"step must be a LogicalStep, but is a {type(step).__name__}; use LogicalStep.from_masks.")
+    if step.num_sequences is None and (needs_sequences or layout.has_sequences):
+        raise ValueError("step was counted without sequences; give LogicalStep.from_masks cu_seqlens or segment_ids.")
+    step_sequences = step._pieces if step.num_sequences is None else step.num_sequences
+    if step.num_tokens < tokens or step_sequences < sequences:
+        raise ValueError(
+            f"step counts {step.num_tokens} tokens and {step_sequences} sequences, but this micro-batch alone has "
+            f"{tokens} and {sequences}; build the step from the masks of all its micro-batches."
+        )
+    return Counts(max(tokens, 1) * step._pieces if local else max(step.num_tokens, 1), max(step_sequences, 1))
+
+
+def _one_each(name: str, values: Sequence[Any] | None, masks: Sequence[Tensor]) -> Sequence[Any]:
+    if values is not None and (isinstance(values, Tensor) or len(values) != len(masks)):
+        raise ValueError(f"{name} must be a list with an entry for each of the {len(masks)} masks.")
+    return [None] * len(masks) if values is None else values
+
+
+def _layout(mask: Tensor, cu_seqlens: Boundaries | None, segment_ids: Tensor | None) -> Layout:
+    check_tensor("Each of masks", mask)
+    if mask.dim() not in (1, 2):
+        raise ValueError(f"Each of masks must be (B, T) or (N,), but one has shape {tuple(mask.shape)}.")
+    return Layout(torch.zeros_like(mask, dtype=torch.long), 1, mask, cu_seqlens, segment_ids)
