@@ -1,0 +1,144 @@
+"""A batch to test on, ways to run it through the package and the oracle, and the comparison of the two."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from fused_head import Head, PolicyLoss, token_stats
+
+from . import dense
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TRUNCATION = ("top_k", "top_p", "support_ids")
+GRADIENTS = ("d_hidden", "d_weight", "d_bias")
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Case:
+    hidden: torch.Tensor
+    weight: torch.Tensor
+    ids: torch.Tensor
+    mask: torch.Tensor
+    bias: torch.Tensor | None = None
+    transform: dict = field(default_factory=dict)
+    temperature: float | torch.Tensor = 1.0
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+    def leaves(self, dtype=None):
+        tensors = (self.hidden, self.weight, self.bias)
+        return [None if t is None else t.detach().to(dtype or t.dtype).requires_grad_() for t in tensors]
+
+    def logits(self, leaves=None):
+        return dense.logits_of(*(leaves or self.leaves(torch.float64)), **self.transform, temperature=self.temperature)
+
+    def noise(self, seed, shape=None):
+        generator = torch.Generator().manual_seed(seed)
+        return torch.randn(shape or self.ids.shape, generator=generator).to(DEVICE)
+
+    def rollout(self, *names):
+        """A loss call's tensors: advantages for each sequence, and the named log-probs, near the policy's own."""
+        logps = dense.stats(self.logits(), self.ids, self.mask)[0].detach().float()
+        signs = torch.tensor([1.0, -1.0], device=DEVICE).repeat(len(logps))[: len(logps)]
+        tensors = {f"{name}_logps": logps + 0.3 * self.noise(sum(name.encode())) for name in names}
+        return {"advantages": signs * (0.5 + self.noise(1, (len(logps),)).abs()), **tensors}
+
+
+def make_case(dtype=torch.float32, shape=(4, 9), width=40, vocabulary=300, spread=2.5, bias=False, seed=0, **transform):
+    """Targets are sampled from the softmax, and about a fifth of the positions are masked."""
+    generator = torch.Generator().manual_seed(seed)
+    hidden = (spread * torch.randn(*shape, width, generator=generator)).to(dtype)
+    weight = (torch.randn(vocabulary, width, generator=generator) / width**0.5).to(dtype)
+    offsets = torch.randn(vocabulary, generator=generator).to(dtype) if bias else None
+    probabilities = (hidden.float() @ weight.float().T).softmax(-1).flatten(0, -2)
+    ids = torch.multinomial(probabilities, 1, generator=generator).view(shape)
+    mask = torch.rand(shape, generator=generator) < 0.8
+    return Case(*(None if t is None else t.to(DEVICE) for t in (hidden, weight, ids, mask, offsets)), transform)
+
+
+def results(loss, leaves, /, **values):
+    gradients = torch.autograd.grad(loss, [leaf for leaf in leaves if leaf is not None])
+    values = {name: value.detach() for name, value in values.items() if value is not None}
+    return values | dict(zip(GRADIENTS, gradients, strict=False))
+
+
+def probe_loss(case, slopes, stats):
+    """A loss with a different slope at each token, for the outputs that `slopes` names."""
+    return sum((stats[name] * case.noise(len(name))).sum() for name in slopes)
+
+
+def our_stats(case, slopes=("logps",), **options):
+    hidden, weight, bias = leaves = case.leaves()
+    head = Head(weight, bias=bias, **case.transform)
+    options = {"mask": case.mask, "temperature": case.temperature, "full_logps": True} | options
+    stats = vars(token_stats(hidden, head, case.ids, **options))
+    return results(probe_loss(case, slopes, stats), leaves, **stats)
+
+
+def dense_stats(case, dtype, slopes=("logps",), **options):
+    leaves = case.leaves(dtype)
+    truncation = {name: options.get(name) for name in TRUNCATION}
+    values = dense.stats(case.logits(leaves), case.ids, case.mask, **truncation)
+    stats = dict(zip(("logps", "entropy", "full_logps"), values, strict=True))
+    return results(probe_loss(case, slopes, stats), leaves, **stats)
+
+
+def our_loss(case, kind, inputs, scale=1.0, **options):
+    hidden, weight, bias = leaves = case.leaves()
+    head = Head(weight, bias=bias, **case.transform)
+    inputs = {"mask": case.mask, "temperature": case.temperature} | inputs
+    out = PolicyLoss(kind, **options)(hidden, head, case.ids, **inputs)
+    return results(out.loss * scale, leaves, loss=out.loss, logps=out.logps, entropy=out.entropy)
+
+
+def dense_loss(case, dtype, kind, inputs, scale=1.0, **options):
+    leaves = case.leaves(dtype)
+    truncation = {name: (options | inputs).get(name) for name in TRUNCATION}
+    stats = dense.stats(case.logits(leaves), case.ids, case.mask, **truncation)
+    loss = dense.loss(kind, options, *stats, case.mask, **inputs)
+    return results(loss * scale, leaves, loss=loss, logps=stats[0], entropy=stats[1])
+
+
+def relative_error(found, exact):
+    return float((found.double() - exact).norm() / exact.norm().clamp(min=1e-300))
+
+
+def assert_matches(ours, oracle, dtype):
+    """Hold `ours` to dense PyTorch's own error against float64. `oracle` runs it in a given dtype.
+
+    Values must be as good as float32's whatever the inputs, and gradients as good as those of the inputs' dtype.
+    """
+    exact = oracle(torch.float64)
+    plain = {each: oracle(each) for each in {dtype, torch.promote_types(dtype, torch.float32)}}
+    for name, found in ours.items():
+        within = dtype if name.startswith("d_") else torch.promote_types(dtype, torch.float32)
+        eps, own = torch.finfo(within).eps, relative_error(plain[within][name], exact[name])
+        # Dense PyTorch can be lucky on so small a problem. In 16 bits we round three times, and in 32 or 64 the
+        # errors are those of the logits, whose sums run in another order.
+        bound = max(1.25 * own, 0.75 * eps) if within.itemsize == 2 else 4 * max(own, 4 * eps)
+        if name in ("loss", "entropy"):
+            # These are differences of terms the size of a log-prob, and may be near 0 themselves.
+            terms = 16 * exact["logps"].abs().max() if name == "loss" else 2 * exact["logps"].norm()
+            bound = max(bound, eps * float(terms / exact[name].norm().clamp(min=1e-300)))
+        error = relative_error(found, exact[name])
+        assert found.shape == exact[name].shape and error <= bound, f"{name}: error {error:.2e}, bound {bound:.2e}"
+
+
+def check_stats(case, slopes=("logps",), **options):
+    ours = our_stats(case, slopes, **options)
+    assert_matches(ours, lambda dtype: dense_stats(case, dtype, slopes, **options), case.hidden.dtype)
+    return ours
+
+
+def check_loss(case, kind, inputs, **options):
+    ours = our_loss(case, kind, inputs, **options)
+    assert_matches(ours, lambda dtype: dense_loss(case, dtype, kind, inputs, **options), case.hidden.dtype)
+    return ours
+
+
+def assert_same_bits(found, expected):
+    assert found.keys() == expected.keys()
+    for name in found:
+        assert torch.equal(found[name], expected[name]), name

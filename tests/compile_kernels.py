@@ -1,0 +1,70 @@
+"""Compile every kernel that the public API launches, for one GPU architecture, with no GPU. Prints JSON.
+
+Usage: python -m tests.compile_kernels 90. Launches only compile, so the tensors hold rubbish.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from fused_head import Head, PolicyLoss, token_stats
+from fused_head.engine import tiling, triton_backend
+
+
+def compile_only(architecture):
+    """Turn launches into compilations, and return the dict that collects them."""
+    kernels, run = {}, triton.JITFunction.run
+
+    def warm_up(self, *args, grid, warmup, **kwargs):
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        kernels[kernel.hash] = kernel
+
+    target = GPUTarget("cuda", architecture, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+    triton.JITFunction.run = warm_up
+    triton_backend.TritonBackend.check = lambda *_: None
+    triton_backend.launch_shape = lambda _, dtype: (tiling.tiling_for(divmod(architecture, 10), dtype), 100)
+    return kernels
+
+
+def exercise(count):
+    def inputs(dtype, full=False):
+        hidden, weight = torch.randn(1, count, 64, dtype=dtype), torch.randn(1000, 64, dtype=dtype)
+        head = Head(weight.requires_grad_(), **dict(bias=weight[:, 0], softcap=30.0) if full else {})
+        return hidden.requires_grad_(), head, torch.zeros(1, count, dtype=torch.long)
+
+    options = dict(backend="triton", chunk_size=5)
+    PolicyLoss("cross_entropy", **options)(*inputs(torch.bfloat16)).loss.backward()
+    token_stats(*inputs(torch.bfloat16), **options).logps.sum().backward()
+    token_stats(*inputs(torch.bfloat16, full=True), top_k=5, top_p=0.9, **options).entropy.sum().backward()
+    support = torch.zeros(1, count, 3, dtype=torch.long)
+    token_stats(*inputs(torch.bfloat16), support_ids=support, **options).logps.sum().backward()
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        PolicyLoss("cross_entropy", **options)(*inputs(dtype, full=True)).loss.backward()
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return dict(name=kernel.name, shared=kernel.metadata.shared, registers=registers, stack=stack)
+
+
+if __name__ == "__main__":
+    kernels = compile_only(int(sys.argv[1]))
+    exercise(17)
+    first = len(kernels)
+    for count in (16, 19, 37):
+        exercise(count)
+    json.dump({"recompiled": len(kernels) - first, "kernels": list(map(resources, kernels.values()))}, sys.stdout)
