@@ -1,0 +1,105 @@
+"""Each contender makes a step: a function that runs a job forward and backward, and returns log-probs, dX and dW."""
+
+import torch
+
+import fused_head
+
+from .jobs import problem_for
+from .workloads import data_for
+
+
+def floors(workload):
+    """The three bare matmuls into ready outputs, in chunks of 4,096 rows and, where that fits, whole."""
+    data = data_for(workload)
+    hidden = data.hidden.flatten(0, 1).bfloat16()
+    weight = torch.nn.functional.pad(data.weight.bfloat16(), (0, 0, 0, -len(data.weight) % 128))
+    sizes = {min(size, len(hidden)) for size in (4096, len(hidden)) if size * len(weight) < 2**33}
+    logits, d_hidden, d_weight = hidden.new_empty(max(sizes), len(weight)), torch.empty_like(hidden), weight.clone()
+
+    def floor(size):
+        for rows, d_rows in zip(hidden.split(size), d_hidden.split(size), strict=True):
+            chunk = torch.mm(rows, weight.T, out=logits[: len(rows)])
+            torch.mm(chunk, weight, out=d_rows)
+            torch.mm(chunk.T, rows, out=d_weight)
+
+    return [lambda size=size: floor(size) for size in sizes]
+
+
+def _step(job, forward):
+    """`forward` takes the hidden states and the weight, and returns the loss and the log-probs."""
+    data, problem = data_for(job.workload), problem_for(job)
+
+    def step():
+        hidden = problem.hidden.detach().requires_grad_(job.mode != "score")
+        weight = data.weight.detach().requires_grad_(job.mode == "train")
+        loss, logps = forward(hidden, weight)
+        if job.mode != "score":
+            (loss if job.loss_scale == 1 else loss * job.loss_scale).backward()
+        return None if logps is None else logps.detach(), hidden.grad, weight.grad
+
+    return step
+
+
+def _under_own_loss(job, logps_of):
+    """A step for a kernel that gives log-probs, with off-policy GRPO in plain PyTorch on top."""
+    data, inputs = data_for(job.workload), problem_for(job).inputs
+    shares = data.mask / data.mask.sum(1, keepdim=True) / len(data.mask)
+    advantages = inputs["advantages"][:, None]
+
+    def forward(hidden, weight):
+        logps = logps_of(hidden.flatten(0, 1), weight, data.ids.flatten()).view_as(data.ids).float()
+        ratio = (logps - inputs["old_logps"]).exp()
+        return -(torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages) * shares).sum(), logps
+
+    return _step(job, forward)
+
+
+def policy_loss(job):
+    data, inputs = data_for(job.workload), problem_for(job).inputs
+    loss_fn = fused_head.PolicyLoss(job.loss_type, **dict(job.options))
+
+    def forward(hidden, weight):
+        out = loss_fn(hidden, fused_head.Head(weight, softcap=data.softcap), data.ids, mask=data.mask, **inputs)
+        return out.loss, out.logps
+
+    return _step(job, forward)
+
+
+def token_stats(job):
+    return _under_own_loss(job, lambda *arguments: fused_head.token_stats(*arguments).logps)
+
+
+def _full_logps(softcap):
+    def logps(hidden, weight, ids):
+        logits = (hidden @ weight.T).float()
+        return (softcap * (logits / softcap).tanh() if softcap else logits).log_softmax(1).gather(1, ids[:, None])
+
+    return logps
+
+
+def full_logits(job):
+    """Without the entropy, which would cost this contender and the next more time and memory."""
+    return _under_own_loss(job, _full_logps(job.workload.softcap))
+
+
+def full_logits_compiled(job):
+    return _under_own_loss(job, torch.compile(_full_logps(job.workload.softcap), dynamic=False))
+
+
+def trl(job):
+    from trl.kernels import ChunkedLogProbFunction
+
+    def logps(hidden, weight, ids):
+        cap = job.workload.softcap
+        return ChunkedLogProbFunction.apply(hidden, weight, None, ids, 1.0, 32_768, cap, 1.0, ("entropy",))[0]
+
+    return _under_own_loss(job, logps)
+
+
+def liger_grpo(job):
+    from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
+
+    data, inputs = data_for(job.workload), problem_for(job).inputs
+    loss_fn = LigerFusedLinearGRPOLoss(beta=0.0, use_ref_model=False, loss_type="grpo")
+    arguments = data.ids, data.mask.float(), inputs["advantages"]
+    return _step(job, lambda *head: (loss_fn(*head, *arguments, old_per_token_logps=inputs["old_logps"])[0], None))

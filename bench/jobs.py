@@ -1,0 +1,101 @@
+"""What is asked of a contender on a workload, and the answer in float64."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import torch
+
+from tests import dense
+
+from .workloads import DEVICE, Workload, data_for
+
+ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Job:
+    """`given` names the log-probs that the call gets. `mode` is "train", "frozen" (the head) or "score"."""
+
+    workload: Workload = field(default_factory=Workload)
+    loss_type: str = "grpo"
+    options: tuple = ()
+    given: tuple = ("old",)
+    mode: str = "train"
+    loss_scale: float = 1.0
+    support: int | None = None
+    loops: int | None = None
+
+
+def job(
+    loss_type="grpo", *, on=None, given=("old",), mode="train", loss_scale=1.0, support=None, loops=None, **options
+):
+    return Job(on or Workload(), loss_type, tuple(options.items()), given, mode, loss_scale, support, loops)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A job's tensors. `inputs` are the loss call's keywords, and `exact` the log-probs, dX and dW."""
+
+    hidden: torch.Tensor
+    inputs: dict
+    exact: tuple
+
+
+def _stats(data, hidden, weight, rows, top_k, top_p, support):
+    logits = dense.logits_of(hidden, weight, softcap=data.softcap)
+    ids, mask = data.ids.flatten()[rows], data.mask.flatten()[rows]
+    if support is not None:
+        kept = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, support[rows], True)
+        logits = logits.masked_fill(~kept, -torch.inf)
+    return dense.stats(logits, ids, mask, top_k=top_k, top_p=top_p)
+
+
+def _chunks(data):
+    return [slice(start, start + ROWS) for start in range(0, data.ids.numel(), ROWS)]
+
+
+@lru_cache(maxsize=1)
+def _scored(workload, top_k, top_p, picks):
+    """The float64 statistics, and the sampler's kept sets: the best tokens and the sampled one."""
+    data, support = data_for(workload), None
+    hidden, weight = data.hidden.flatten(0, 1), data.weight.double()
+    if picks:
+        best = ((hidden[at] @ data.weight.T).scatter(1, data.ids.view(-1, 1)[at], torch.inf) for at in _chunks(data))
+        support = torch.cat([logits.topk(picks).indices for logits in best])
+    parts = [_stats(data, hidden[at].double(), weight, at, top_k, top_p, support) for at in _chunks(data)]
+    return [torch.cat(each).view_as(data.ids) for each in zip(*parts, strict=True)], support
+
+
+@lru_cache(maxsize=1)
+def problem_for(job):
+    data, options = data_for(job.workload), dict(job.options)
+    truncation = options.get("top_k"), options.get("top_p")
+    stats, support = _scored(job.workload, *truncation, job.support)
+    generator = torch.Generator(DEVICE).manual_seed(1)
+    inputs = {} if job.loss_type == "cross_entropy" else {"advantages": data.advantages}
+    for name in job.given:
+        noise = 0.05 * torch.randn(data.ids.shape, generator=generator, device=DEVICE)
+        inputs[f"{name}_logps"] = stats[2 if name == "ref" else 0].float() + noise
+
+    leaves = [each.clone().requires_grad_() for each in stats]
+    more = {}
+    if job.loops:
+        # Every loop has the same hidden states, so the last one's log-probs stand for the others' too.
+        leaves.append(stats[0].clone().requires_grad_())
+        more["policy"] = -data.advantages[:, None] * (leaves[0] + (job.loops - 1) * leaves[3]) / job.loops
+    loss = job.loss_scale * dense.loss(job.loss_type, options, *leaves[:3], data.mask, **inputs, **more)
+    slopes = [each.flatten() for each in torch.autograd.grad(loss, leaves, materialize_grads=True)]
+    if job.loops:
+        slopes[0] = slopes[0] + slopes.pop()
+
+    hidden, weight = (each.double().requires_grad_() for each in (data.hidden.flatten(0, 1), data.weight))
+    d_hidden = []
+    for at in _chunks(data) if job.mode != "score" else []:
+        rows = hidden[at].detach().requires_grad_()
+        found = _stats(data, rows, weight, at, *truncation, support)
+        sum((each * slope[at]).sum() for each, slope in zip(found, slopes, strict=True) if slope.any()).backward()
+        d_hidden.append(rows.grad)
+    if support is not None:
+        inputs["support_ids"] = support.view(*data.ids.shape, -1)
+    stacked = data.hidden.repeat(job.loops, 1, 1, 1) if job.loops else data.hidden
+    return Problem(stacked, inputs, (stats[0], torch.cat(d_hidden) if d_hidden else None, weight.grad))

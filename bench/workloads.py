@@ -1,0 +1,90 @@
+"""The batches that are measured."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M"
+REAL_CACHE = Path(".cache/smollm2-135m.pt")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """By default the reference workload. On the CPU every size shrinks, and the figures only show that it runs."""
+
+    sequences: int = 8
+    length: int = 2048
+    width: int = 2048
+    vocabulary: int = 151_936
+    dtype: torch.dtype = torch.bfloat16
+    softcap: float | None = None
+    # 35% of the tokens are masked, and 30% of the rest lie in sequences with no advantage.
+    ragged: bool = False
+    # The head and hidden states of REAL_MODEL on real text, in place of the sizes above.
+    real: bool = False
+
+
+@dataclass(frozen=True)
+class Data:
+    hidden: torch.Tensor
+    weight: torch.Tensor
+    ids: torch.Tensor
+    mask: torch.Tensor
+    advantages: torch.Tensor
+    softcap: float | None
+
+
+@lru_cache(maxsize=1)
+def data_for(workload):
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    hidden, weight, ids = _real() if workload.real else _synthetic(workload, generator)
+    count, length = ids.shape
+    advantages = torch.randn(count, generator=generator, device=DEVICE)
+    lengths = torch.full((count,), length, device=DEVICE)
+    if workload.ragged:
+        shares = torch.tensor([0.78, 0.35, 1.0, 0.5, 0.78, 0.62, 0.27, 0.9], device=DEVICE)
+        lengths = (shares * length).round()
+        advantages[[0, 4]] = 0
+    mask = torch.arange(length, device=DEVICE) < lengths[:, None]
+    return Data(hidden, weight, ids, mask, advantages, workload.softcap)
+
+
+def _synthetic(workload, generator):
+    """A softmax that is peaked like a trained model's, with the targets sampled from it."""
+    shrink = 1 if DEVICE == "cuda" else 32
+    length, width, vocabulary = (size // shrink for size in (workload.length, workload.width, workload.vocabulary))
+    count, draw = workload.sequences * length, dict(generator=generator, device=DEVICE)
+    weight = (torch.randn(vocabulary, width, **draw) / width**0.5).to(workload.dtype)
+    favourite = weight[torch.randint(vocabulary, (count,), **draw)]
+    lead = 12 + 10 * torch.rand(count, 1, **draw)
+    hidden = (2 * torch.randn(count, width, **draw) + lead * favourite).to(workload.dtype)
+    ids = []
+    for rows in hidden.split(1024):
+        probabilities = (rows @ weight.T).float().softmax(1)
+        ids.append(torch.multinomial(probabilities, 1, generator=generator))
+    return hidden.view(-1, length, width), weight, torch.cat(ids).view(-1, length)
+
+
+def _real():
+    if not REAL_CACHE.exists():
+        REAL_CACHE.parent.mkdir(exist_ok=True)
+        torch.save(_read_text(), REAL_CACHE)
+    return tuple(each.to(DEVICE) for each in torch.load(REAL_CACHE))
+
+
+@torch.no_grad()
+def _read_text(sequences=8, length=512):
+    """The model reads Python's language reference, which every installation has."""
+    from pydoc_data.topics import topics
+
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
+    text = " ".join(" ".join(topics.values()).split())[:30_000]
+    ids = AutoTokenizer.from_pretrained(REAL_MODEL)(text, return_tensors="pt").input_ids
+    ids = ids[0, : sequences * (length + 1)].view(sequences, length + 1)
+    hidden = model.base_model(ids[:, :-1]).last_hidden_state
+    return hidden.bfloat16(), model.lm_head.weight.bfloat16(), ids[:, 1:].clone()
