@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
-from .engine.checks import check_count, check_flag, check_number
-from .layout import check_tensor
+from .engine.checks import check_count, check_flag, check_number, check_tensor
 
 Value = TypeVar("Value")
 

@@ -6,18 +6,18 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .batch import Batch, flat_loop_weights, sort_extras
+from .batching import Batcher
+from .boundaries import Boundaries
 from .engine import Settings
 from .engine.checks import check_number
 from .forecasting import forecast_of
 from .heads import HeadLike
-from .layout import Boundaries, Layout
 from .metrics import Reporting, measure
 from .output import LossOutput
 from .recipe import Recipe, last_loop, take
 from .scoring import Scorer
 from .stats import restored
-from .step import LogicalStep, counts_for
+from .step import LogicalStep
 
 
 class PolicyLoss(nn.Module):
@@ -82,12 +82,14 @@ class PolicyLoss(nn.Module):
             support_ids=support_ids,
             settings=self._settings,
             sequence_group=sequence_group,
+            stakes=advantages if recipe.follows_advantages and sequence_group is None else None,
             looped=objective.takes_loops,
         )
         layout = scorer.layout
-        batch = _batch(recipe, scorer, given, loop_weights, step, extras or {})
+        batcher = Batcher(recipe, scorer, given, loop_weights, step, extras or {})
         full_logps = ref_logps is not None and (recipe.penalties.beta != 0 or self._reporting.basic)
-        stats = scorer.stats(forecast_of(recipe, batch, scorer.truncated), full_logps, recipe.penalties.beta != 0)
+        stats = scorer.stats(forecast_of(recipe, batcher, scorer.truncated), full_logps, recipe.penalties.beta != 0)
+        batch = batcher.batch
         found = recipe.evaluate(batch, stats)
         metrics = measure(recipe, batch, layout.sequences, found, self._reporting.basic)
         entropy = self._reporting.basic or recipe.entropy_gradient or recipe.selection.by_entropy
@@ -116,45 +118,3 @@ def _check_arguments(recipe: Recipe, arguments: Mapping[str, object]) -> None:
     for argument, reason in unused.items():
         if reason and arguments[argument] is not None:
             raise ValueError(f"{reason} takes no {argument}; leave it out of the call.")
-
-
-def _batch(
-    recipe: Recipe,
-    scorer: Scorer,
-    given: Mapping[str, Tensor | None],
-    loop_weights: Tensor | None,
-    step: LogicalStep | None,
-    extras: Mapping[str, Any],
-) -> Batch:
-    layout, dtype = scorer.layout, scorer.dtype
-    needs_sequences = recipe.sums_sequences or recipe.normalizer.needs_sequences
-    if needs_sequences and not layout.has_sequences:
-        raise ValueError(
-            f'loss_type="{recipe.objective.name}", with these options, depends on where sequences end, but hidden is '
-            "a packed (N, H); pass cu_seqlens or segment_ids."
-        )
-    counts = counts_for(layout, step, needs_sequences)
-    own_counts = counts_for(layout, step, needs_sequences, local=True) if recipe.objective.local else counts
-    shares = recipe.normalizer.shares(layout.sequences, own_counts, dtype)
-
-    def flat(name: str, read: Callable[[Layout, str, Tensor], Tensor]) -> Tensor | None:
-        values = given[name]
-        return None if values is None else read(layout, name, values).detach().to(dtype)
-
-    vectors, constants = sort_extras(layout, extras)
-    if loop_weights is not None:
-        vectors["loop_weights"] = flat_loop_weights(layout, loop_weights, scorer.loops, dtype)
-    whole = recipe.sums_sequences or (recipe.objective.needs == "batch" and layout.has_sequences)
-    return Batch(
-        shares=shares,
-        advantages=flat("advantages", Layout.spread),
-        old_logps=flat("old_logps", Layout.per_token),
-        ref_logps=flat("ref_logps", Layout.per_token),
-        gen_logps=flat("gen_logps", Layout.per_token),
-        rollout_weights=flat("rollout_weights", Layout.spread),
-        sequences=layout.sequences if whole else None,
-        counts=counts,
-        loops=scorer.loops,
-        extras=vectors,
-        constants=constants,
-    )

@@ -80,6 +80,12 @@ class Recipe:
     def entropy_gradient(self) -> bool:
         return self.objective.entropy_gradient or self.penalties.entropy_coef != 0
 
+    @property
+    def follows_advantages(self) -> bool:
+        """Whether a sequence without any advantage has no gradient."""
+        plain = self.objective.built_in and self.objective.takes_advantages and self.needs != "batch"
+        return plain and not self.penalties.beta and not self.entropy_gradient
+
     def evaluate(self, batch: Batch, stats: Stats) -> Evaluation:
         """`stats` has a row for each loop of each token of `batch`. All but the objective sees only the last loop."""
         logps, entropy, full_logps = last_loop(stats, batch.loops)

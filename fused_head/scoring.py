@@ -7,10 +7,11 @@ import torch.distributed as dist
 from einops import rearrange
 from torch import Tensor
 
-from .engine import Forecast, Settings, Stats, head_stats, support_stats
-from .engine.checks import check_number
+from .boundaries import Boundaries
+from .engine import Forecast, Settings, Shard, Stats, beside_support, head_stats, pose, support_stats
+from .engine.checks import check_integers, check_number, check_tensor
 from .heads import HeadLike, as_head
-from .layout import Boundaries, Layout, check_integers, check_tensor
+from .layout import Layout
 
 MAX_TOKENS, MAX_VOCABULARY, MAX_WIDTH = 2**24, 2**22, 2**16
 
@@ -31,58 +32,66 @@ class Scorer:
         support_ids: Tensor | None,
         settings: Settings,
         sequence_group: dist.ProcessGroup | None = None,
+        stakes: Tensor | None = None,
         looped: bool = False,
     ) -> None:
-        self._head, self._settings = as_head(head), settings
-        _check_shapes(hidden, self._head.weight, token_ids, looped)
-        vocabulary = len(self._head.weight)
+        head = as_head(head)
+        _check_shapes(hidden, head.weight, token_ids, looped)
+        shard = Shard.of(head, token_ids)
         self.loops = len(hidden) if looped else 1
-        self.dtype = torch.float64 if torch.float64 in (hidden.dtype, self._head.weight.dtype) else torch.float32
-        self.layout = layout = Layout(token_ids, vocabulary, mask, cu_seqlens, segment_ids, sequence_group)
-        self._temperature = self._each_loop(self._checked_temperature(temperature))
-        self._support = None if support_ids is None else self._each_loop(self._checked_support(support_ids, vocabulary))
-        self.truncated = support_ids is not None or settings.truncation(vocabulary) is not None
-        if looped:
-            tokens = layout.take(hidden.movedim(0, -2).reshape(*layout.shape, self.loops, hidden.shape[-1]))
-            self._hidden = rearrange(tokens, "token loop width -> (token loop) width")
-        else:
-            self._hidden = layout.take(hidden.reshape(*layout.shape, hidden.shape[-1]))
+        self.layout = layout = Layout(
+            token_ids, shard.vocabulary, mask, cu_seqlens, segment_ids, sequence_group, stakes
+        )
+        truncated = settings.truncation(shard.vocabulary) is not None
+        if truncated and support_ids is not None:
+            raise ValueError("support_ids already is the kept set; leave out top_k and top_p, or support_ids.")
+        self.truncated = truncated or support_ids is not None
+        self._support = None if support_ids is None else self._checked_support(support_ids, shard.vocabulary)
+        rows, copied = self._rows(hidden, looped)
+        temperature = self._checked_temperature(temperature)
+        self._inputs, self._setup = pose(rows, head, self._each_loop(layout.ids), temperature, settings, shard, copied)
+        self.dtype = self._inputs.gain.dtype
 
     def stats(self, forecast: Forecast, full_logps: bool, full_gradient: bool = True) -> Stats:
         """The rows' statistics. Under truncation, `full_logps` asks for the untruncated log-probs too."""
-        inputs = (self._hidden, self._head, self._each_loop(self.layout.ids), self._temperature, self._settings)
         if self._support is None:
-            return head_stats(*inputs, forecast)
-        kept = support_stats(*inputs, self._support)
+            return head_stats(self._inputs, self._setup, forecast)
+        kept = support_stats(self._inputs, self._setup, self._support)
         if not full_logps:
             return kept
+        setup = beside_support(self._inputs, self._setup, self._support.shape[1])
         with torch.set_grad_enabled(full_gradient and torch.is_grad_enabled()):
-            return kept._replace(full_logps=head_stats(*inputs, _of_full_logps(forecast, kept)).logps)
+            return kept._replace(full_logps=head_stats(self._inputs, setup, _of_full_logps(forecast, kept)).logps)
+
+    def _rows(self, hidden: Tensor, looped: bool) -> tuple[Tensor, int]:
+        """The live rows, and a bound on the bytes that copies of `hidden` take on the way there and back."""
+        flat = rearrange(hidden, "loop ... width -> (...) loop width") if looped else hidden.flatten(0, -2)
+        rows = flat if self.layout.index is None else flat.index_select(0, self.layout.index)
+        copies = (looped or not hidden.is_contiguous()) + (rows is not flat)
+        return rows.flatten(0, -2), copies * hidden.nbytes
 
     def _each_loop(self, values: Tensor) -> Tensor:
         return values if self.loops == 1 else values.repeat_interleave(self.loops, dim=0)
 
-    def _checked_temperature(self, temperature: float | Tensor) -> Tensor:
+    def _checked_temperature(self, temperature: float | Tensor) -> float | Tensor:
         if isinstance(temperature, Tensor):
             if temperature.requires_grad:
                 raise ValueError("temperature requires a gradient, which it would not get; pass temperature.detach().")
             if temperature.dim() > 0:
-                values = self.layout.spread("temperature", temperature).to(self.dtype)
+                values = self.layout.spread("temperature", temperature)
                 if not ((values > 0) & values.isfinite()).all():
                     raise ValueError(
                         "temperature must be finite and above 0 at every live token; use 1 for greedy ones."
                     )
-                return values
+                return self._each_loop(values)
             temperature = temperature.item()
         check_number("temperature", temperature, above=0)
-        return torch.full((self.layout.count,), temperature, dtype=self.dtype, device=self.layout.device)
+        return temperature
 
     def _checked_support(self, support_ids: Tensor, vocabulary: int) -> Tensor:
         layout = self.layout
         check_tensor("support_ids", support_ids, layout.device)
         check_integers("support_ids", support_ids)
-        if self._settings.truncation(vocabulary):
-            raise ValueError("support_ids already is the kept set; leave out top_k and top_p, or support_ids.")
         if support_ids.shape[:-1] != layout.shape or support_ids.shape[-1] == 0:
             raise ValueError(
                 f"support_ids has shape {tuple(support_ids.shape)}; pass {tuple(layout.shape)} and then an axis of "
@@ -98,7 +107,7 @@ class Scorer:
                 f"support_ids lacks the sampled token at {int(missing.sum())} live positions, such as token "
                 f"{int(layout.ids[missing][0])}; shift it as token_ids is, or mask the tokens that were not sampled."
             )
-        return support
+        return self._each_loop(support)
 
 
 def _of_full_logps(forecast: Forecast, kept: Stats) -> Forecast:
@@ -117,6 +126,7 @@ def _of_full_logps(forecast: Forecast, kept: Stats) -> Forecast:
         slopes=slopes and full_slopes,
         terms=terms and (lambda full: terms(Stats(logps, entropy, full.logps))),
         logps_only=True,
+        idle=0,
     )
 
 

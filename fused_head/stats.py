@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from .boundaries import Boundaries
 from .engine import Forecast, Settings, Stats
 from .engine.checks import check_flag
 from .heads import HeadLike
-from .layout import Boundaries, Layout
+from .layout import Layout
 from .scoring import Scorer
 
 
@@ -35,6 +36,7 @@ def token_stats(
     top_k: int | None = None,
     top_p: float | None = None,
     chunk_size: int | None = None,
+    max_workspace: int | None = None,
     backend: str = "auto",
 ) -> TokenStats:
     """The log-prob of each of `token_ids`, which `hidden[..., t, :]` predicts, and the entropy there.
@@ -53,7 +55,7 @@ def token_stats(
         segment_ids=segment_ids,
         temperature=temperature,
         support_ids=support_ids,
-        settings=Settings(top_k=top_k, top_p=top_p, chunk_size=chunk_size, backend=backend),
+        settings=Settings(top_k, top_p, chunk_size, max_workspace, backend),
     )
     return restored(scorer.layout, scorer.stats(Forecast(), full_logps), entropy, full_logps)
 

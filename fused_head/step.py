@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import grouping, metrics
-from .engine.checks import check_flag, check_number
-from .layout import Boundaries, Layout, check_tensor
+from .boundaries import Boundaries
+from .engine.checks import check_flag, check_number, check_tensor
+from .layout import Layout
 from .normalizers import Counts
 from .output import LossOutput
 

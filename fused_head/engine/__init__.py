@@ -1,10 +1,24 @@
 """Per-token statistics of a head's softmax, and their gradients. Nothing here knows an objective."""
 
 from .autograd import head_stats
-from .backend import Stats
 from .forecast import Forecast
-from .head import Head
-from .plan import Settings
+from .head import Head, LowRankHead
+from .plan import beside_support
+from .problem import pose
+from .settings import Settings
+from .shards import Shard
+from .softmax import Stats
 from .support import support_stats
 
-__all__ = ["Forecast", "Head", "Settings", "Stats", "head_stats", "support_stats"]
+__all__ = [
+    "Forecast",
+    "Head",
+    "LowRankHead",
+    "Settings",
+    "Shard",
+    "Stats",
+    "beside_support",
+    "head_stats",
+    "pose",
+    "support_stats",
+]

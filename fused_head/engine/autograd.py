@@ -1,32 +1,35 @@
 """The one autograd function: it picks a schedule, and checks that the work done ahead fits the slopes that arrive."""
 
 import warnings
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import schedules
-from .backend import Backend, Block, Rows, Stats
+from .backend import Backend, Block, Rows
+from .backends import backend_for
 from .forecast import Comparison, Forecast
-from .head import Head
-from .plan import Settings, chunks_at, compute_dtype, even_chunks, slabs
-from .schedules import Accumulator, Gradients, Record, Wanted
+from .gradients import Gradients, Wanted
+from .plan import Plan, chunks_at, even_chunks, plan_for
+from .problem import Inputs, Setup
+from .schedules import Record, SinglePass
+from .softmax import Softmax, Stats
+
+# Rows without a slope are left out of a recomputation when that saves more than copying the others costs.
+WORTH_GATHERING = 0.95
 
 
-def head_stats(
-    hidden: Tensor, head: Head, ids: Tensor, temperature: Tensor, settings: Settings, forecast: Forecast
-) -> Stats:
-    """Differentiable statistics of (n, H) rows that are all live, with valid `ids` and a positive `temperature` each.
-
-    `full_logps` is None unless `settings` truncate the softmax.
-    """
-    inputs = (hidden, head.weight, head.bias)
+def head_stats(inputs: Inputs, setup: Setup, forecast: Forecast) -> Stats:
+    """Each row's differentiable statistics. `full_logps` is None unless the softmax is truncated."""
     tracked = torch.is_grad_enabled()
-    wanted = Wanted(*(each.dtype if tracked and each is not None and each.requires_grad else None for each in inputs))
-    call = _Call(head, compute_dtype(hidden, head), settings, forecast, wanted)
-    return Stats(*_HeadStats.apply(call, *inputs, ids, temperature))
+    dtypes = [each.dtype if tracked and each is not None and each.requires_grad else None for each in inputs[:3]]
+    if dtypes[0] and setup.shard.group is not None:
+        # The ranks' parts of dX cancel, so they are added before they are rounded.
+        dtypes[0] = inputs.gain.dtype
+    return Stats(*_HeadStats.apply(_Call(setup, forecast, Wanted(*dtypes)), *inputs))
 
 
 def refuse_second_derivative() -> None:
@@ -39,112 +42,146 @@ def refuse_second_derivative() -> None:
 class _Call:
     """One call's state from its forward pass to its backward passes."""
 
-    head: Head
-    dtype: torch.dtype
-    settings: Settings
+    setup: Setup
     forecast: Forecast
     wanted: Wanted
     record: Record = field(init=False)
     # Work done ahead. The first backward pass takes it, and any later one recomputes.
     block: Block | None = None
-    sums: Accumulator | None = None
+    ahead: SinglePass | None = None
     expected: list[Stats] = field(default_factory=list)
 
-    def start(self, inputs: tuple[Any, ...], logps_only: bool) -> tuple[Backend, Rows, int]:
-        hidden, weight, bias, ids, temperature = inputs
-        head = replace(self.head, weight=weight, bias=bias)
-        make = self.settings.backend_for(hidden.device, self.dtype)
-        backend = make(head, self.dtype, self.settings.truncation(len(weight)), logps_only)
-        return backend, backend.rows(hidden, ids, temperature), int(self.settings.chunk_size or backend.chunk_rows)
-
-    def forward(self, inputs: tuple[Any, ...]) -> Stats:
-        backend, rows, size = self.start(inputs, self.forecast.logps_only)
-        count = len(rows.ids)
-        chunks = even_chunks(count, size)
+    def forward(self, inputs: Inputs) -> Stats:
+        forecast, count = self.forecast, len(inputs.ids)
+        backend = backend_for(inputs, self.setup, forecast.logps_only)
+        plan = plan_for(backend, inputs, self.setup, self.wanted)
         self.record = record = Record(backend, count)
-        if not any(self.wanted) or not chunks:
-            schedules.statistics_only(backend, rows, chunks, record)
-        elif len(chunks) == 1:
-            self.block = backend.forward(rows, keep=backend.workspace(count, len(backend.weight)))
+        chunks = self._chunks_ahead(count, plan.rows)
+        covered = chunks[-1].stop if chunks else 0
+        schedules.statistics_only(backend, backend.rows, even_chunks(covered, count, plan.scoring_rows), record)
+        if chunks == [slice(0, count)] and not (forecast.slopes and forecast.logps_only):
+            self.block = backend.forward(backend.rows, keep=backend.workspace(count, len(backend.weight)))
             record.write(chunks[0], self.block)
-        elif self.forecast.logps_only and not (self.wanted.weight or self.wanted.bias):
-            # A row of dX is its own slope times a fixed vector, so a frozen head needs no forecast.
-            ones = Stats(torch.ones_like(rows.gain))
-            self.sums = schedules.single_pass(backend, rows, chunks, record, lambda at, _: ones.at(at), self.wanted)
-        elif self.forecast.slopes and (cut := chunks_at(self.forecast.cuts or range(count + 1), size)):
-            self.sums = schedules.single_pass(backend, rows, cut, record, self._expect, self.wanted)
-        else:
-            schedules.statistics_only(backend, rows, chunks, record)
+        elif chunks:
+            self.ahead = SinglePass(backend, self.wanted, covered, count <= plan.rows, forecast.logps_only)
+            self.ahead.run(backend, backend.rows, chunks, record, self._expect)
         return record.stats
+
+    def _chunks_ahead(self, count: int, size: int) -> list[slice]:
+        """The chunks that the forward pass can differentiate. One chunk, or a frozen head, needs no forecast."""
+        if not any(self.wanted) or not size:
+            return []
+        active = count - self.forecast.idle
+        if count <= size or (self.forecast.logps_only and not self.wanted.head):
+            return even_chunks(0, active, size)
+        return chunks_at(self.forecast.cuts or range(count + 1), active, size) if self.forecast.slopes else []
 
     def _expect(self, chunk: slice, stats: Stats) -> Stats:
         assert self.forecast.slopes is not None
         self.expected.append(self.forecast.slopes(chunk, stats))
         return self.expected[-1]
 
-    def from_sums(self, slopes: Stats) -> Gradients | None:
-        """The gradients that the forward pass accumulated, if they fit `slopes`."""
-        sums, self.sums = self.sums, None
-        if sums is None:
+    def from_ahead(self, slopes: Stats) -> Gradients | None:
+        """The gradients that the forward pass prepared, if they fit `slopes`."""
+        ahead, self.ahead = self.ahead, None
+        if ahead is None:
             return None
-        if not self.expected:
-            return sums.finish(slopes.logps) if _logps_only(slopes) else None
-        columns = zip(*self.expected, strict=True)
-        logps, *others = (None if parts[0] is None else torch.cat(parts) for parts in columns)
-        assert logps is not None
-        comparison = Comparison(Stats(logps, *others), slopes)
-        agrees = comparison.agrees()
-        # Launched before the verdict is read, so that the device works while the host waits.
-        gradients = sums.finish(comparison.factor)
-        if agrees or (self.forecast.terms and comparison.agrees(self.forecast.terms(self.record.stats))):
+        if ahead.linear and not slopes.logps_only:
+            return self._missed(slopes)
+        if not self.expected and ahead.covered == len(slopes.logps):
+            return ahead.finish(slopes)
+        comparison = Comparison(self.expected or [slopes.at(slice(ahead.covered))], slopes)
+        agrees = _read_later(comparison.agrees())
+        gradients = ahead.finish(slopes, comparison.factor)
+        if agrees() or (self.forecast.terms and comparison.agrees(self.forecast.terms(self.record.stats))):
             return gradients
-        if comparison.factor.isfinite():
+        return self._missed(slopes)
+
+    def _missed(self, slopes: Stats) -> Gradients | None:
+        if self.forecast.slopes and slopes.logps.isfinite().all():
             warnings.warn(
                 "fused_head is recomputing the logits, because the gradient that reached it is no multiple of the "
-                f"one it forecast. The result is right, but takes twice as long. {self.forecast.advice}",
+                f"one it forecast. The result is right, but takes up to twice as long. {self.forecast.advice}",
                 stacklevel=1,
             )
         return None
 
-    def from_inputs(self, inputs: tuple[Any, ...], slopes: Stats) -> Gradients:
-        count = len(slopes.logps)
-        if count == 0:
-            pairs = zip(inputs, self.wanted, strict=False)
-            return Gradients(*(torch.zeros_like(each) if dtype else None for each, dtype in pairs))
+    def from_block(self, inputs: Inputs, slopes: Stats) -> Gradients | None:
         block, self.block = self.block, None
-        if block is not None:
-            backend = self.start(inputs, self.forecast.logps_only)[0]
-            if _logps_only(slopes) or not backend.logps_only:
-                return schedules.from_block(backend, block, slopes, self.wanted)
-            del block
-        backend, rows, size = self.start(inputs, _logps_only(slopes))
-        if backend.truncation:
-            # A cutoff needs its whole row, so these are recomputed by rows.
-            chunks, record = even_chunks(count, size), Record(backend, count)
-            sums = schedules.single_pass(backend, rows, chunks, record, lambda at, _: slopes.at(at), self.wanted)
-            return sums.finish(slopes.logps.new_ones(()))
-        columns = slabs(count, size, *backend.weight.shape)
-        return schedules.recompute(backend, rows, columns, self.record.softmax, slopes, self.wanted)
+        if block is None:
+            return None
+        backend = backend_for(inputs, self.setup, self.forecast.logps_only)
+        if backend.logps_only and not slopes.logps_only:
+            return None
+        only = SinglePass(backend, self.wanted, len(inputs.ids), only=True)
+        only.differentiate(backend, slice(None), block, slopes.at)
+        return only.finish(slopes)
+
+    def from_inputs(self, inputs: Inputs, slopes: Stats) -> Gradients:
+        moving = torch.stack([each for each in slopes if each is not None]).any(0).nonzero()[:, 0]
+        if len(moving) == 0:
+            shapes = (inputs.hidden.shape, inputs.weight.shape, inputs.weight.shape[:1])
+            pairs = zip(shapes, self.wanted, strict=True)
+            return Gradients(*(inputs.gain.new_zeros(shape, dtype=dtype) if dtype else None for shape, dtype in pairs))
+        backend = backend_for(inputs, self.setup, slopes.logps_only)
+        plan = plan_for(backend, inputs, self.setup, self.wanted)
+        if len(moving) > WORTH_GATHERING * len(inputs.ids) or self.setup.settings.max_workspace:
+            return self._recompute(backend, backend.rows, self.record.softmax, slopes, plan)
+        rows = backend.rows.at(moving)
+        rows = rows._replace(hidden=backend.operand(rows.hidden))
+        softmax = Softmax(*torch.stack(self.record.softmax)[:, moving])
+        hidden, *head = self._recompute(backend, rows, softmax, slopes.at(moving), plan)
+        if hidden is not None:
+            hidden = hidden.new_zeros(inputs.hidden.shape).index_copy_(0, moving, hidden)
+        return Gradients(hidden, *head)
+
+    def _recompute(
+        self,
+        backend: Backend,
+        rows: Rows,
+        softmax: Softmax,
+        slopes: Stats,
+        plan: Plan,
+    ) -> Gradients:
+        count = len(rows.ids)
+        if plan.columns:
+            slabs = even_chunks(0, len(backend.weight), plan.columns)
+            return schedules.recompute(backend, rows, slabs, softmax, slopes, self.wanted)
+        again = SinglePass(backend, self.wanted, count, only=count <= plan.rows)
+        again.run(backend, rows, even_chunks(0, count, plan.rows), Record(backend, count), lambda at, _: slopes.at(at))
+        return again.finish(slopes)
 
 
-def _logps_only(slopes: Stats) -> bool:
-    return slopes.entropy is None and slopes.full_logps is None
+def _read_later(flag: Tensor) -> Callable[[], bool]:
+    """A way to read `flag` that does not wait for what is launched in the meantime."""
+    if not flag.is_cuda:
+        return flag.__bool__
+    copy, copied = flag.to("cpu", non_blocking=True), torch.cuda.current_stream(flag.device).record_event()
+
+    def read() -> bool:
+        copied.synchronize()
+        return bool(copy)
+
+    return read
 
 
 class _HeadStats(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *inputs: Any) -> tuple[Tensor | None, ...]:
+        with torch.cuda.device_of(inputs[0]):
+            stats = call.forward(Inputs(*inputs))
         ctx.call = call
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
-        with torch.cuda.device_of(inputs[0]):
-            # Copies, so that a caller's in-place edit cannot reach what the backward pass reads.
-            return tuple(None if each is None else each.clone() for each in call.forward(inputs))
+        # Copies, so that a caller's in-place edit cannot reach what the backward pass reads.
+        return tuple(None if each is None else each.clone() for each in stats)
 
     @staticmethod
     def backward(ctx: Any, logps: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        call: _Call = ctx.call
-        slopes = Stats(torch.zeros_like(call.record.stats.logps) if logps is None else logps, *others)
-        gradients = call.from_sums(slopes) or call.from_inputs(ctx.saved_tensors, slopes)
-        return None, *gradients, None, None
+        call, inputs = ctx.call, Inputs(*ctx.saved_tensors)
+        slopes = Stats(torch.zeros_like(inputs.gain) if logps is None else logps, *others)
+        hidden, weight, bias = (
+            call.from_ahead(slopes) or call.from_block(inputs, slopes) or call.from_inputs(inputs, slopes)
+        )
+        return None, None if hidden is None else call.setup.shard.sum(hidden), weight, bias, None, None, None

@@ -1,29 +1,15 @@
-"""What a schedule asks of a back end, and the values that pass between them.
-
-A back end works on *scores* z: the matmul's result plus the bias, or, under a soft cap, the tanh of that.
-A row's logits are `gain * z`, so the logit scale, the cap's height and the temperature cost nothing per element.
-"""
+"""What a schedule asks of a back end, and the values that pass between them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .head import Head
-
-
-class Stats(NamedTuple):
-    """The differentiable per-row outputs, or a loss's slopes with respect to them (None for no slope)."""
-
-    logps: Tensor
-    entropy: Tensor | None = None
-    full_logps: Tensor | None = None
-
-    def at(self, rows: slice) -> "Stats":
-        return Stats(self.logps[rows], *(None if each is None else each[rows] for each in self[1:]))
+from .problem import Inputs, Setup
+from .softmax import Softmax, Stats
 
 
 class Rows(NamedTuple):
@@ -33,25 +19,8 @@ class Rows(NamedTuple):
     ids: Tensor
     gain: Tensor
 
-    def at(self, rows: slice) -> "Rows":
+    def at(self, rows: slice | Tensor) -> "Rows":
         return Rows(*(each[rows] for each in self))
-
-
-class Softmax(NamedTuple):
-    """Each row's softmax, in terms of u = gain * (z - base)."""
-
-    target: Tensor  # the target's score
-    base: Tensor  # the target's score too, unless exp(u) could then overflow
-    rest: Tensor  # the sum of exp(u) over all but the target: leaving it out keeps 1 - p exact as p nears 1
-    total: Tensor  # the same with the target
-    mean: Tensor  # the mean of u under the softmax
-    logps: Tensor
-    entropy: Tensor
-
-
-class Truncation(NamedTuple):
-    top_k: int | None
-    top_p: float | None
 
 
 @dataclass
@@ -65,11 +34,6 @@ class Block:
     cutoff: Tensor | None = None  # under truncation, the lowest score that is kept
     truncated: Softmax | None = None
 
-    def stats(self) -> Stats:
-        if self.truncated is None:
-            return Stats(self.softmax.logps, self.softmax.entropy)
-        return Stats(self.truncated.logps, self.truncated.entropy, self.softmax.logps)
-
 
 class Factored(NamedTuple):
     """A gradient with respect to `hidden @ weight.T + bias`, as `unit[:, None] * matrix`."""
@@ -78,62 +42,58 @@ class Factored(NamedTuple):
     unit: Tensor
 
 
-class Coefficients(NamedTuple):
-    """The gradient with respect to z: `exp(u) * (everywhere + kept * (inside + tilt * u))`, and `target` there."""
-
-    everywhere: Tensor
-    inside: Tensor
-    tilt: Tensor
-    target: Tensor
-
-
-def coefficients(gain: Tensor, full: Softmax, truncated: Softmax | None, slopes: Stats) -> Coefficients:
-    softmax = truncated or full
-    inside = -slopes.logps / softmax.total
-    target = -inside * softmax.rest
-    everywhere = tilt = torch.zeros_like(inside)
-    if slopes.entropy is not None:
-        tilt = -slopes.entropy / softmax.total
-        inside = inside - tilt * softmax.mean
-        u = (gain * (softmax.target - softmax.base)).clamp(min=-1e30)
-        target = target + tilt * u.exp() * (u - softmax.mean)
-    if slopes.full_logps is not None:
-        everywhere = -slopes.full_logps / full.total
-        target = target - everywhere * full.rest
-    return Coefficients(*torch.stack([everywhere, inside, tilt, target]) * gain)
-
-
 class Backend(ABC):
-    """One call's arithmetic on one head.
+    """One pass's arithmetic on one head. `logps_only` promises that no other output will have a slope."""
 
-    `dtype` is what the inputs are rounded to. `logps_only` promises that no other output will have a slope.
-    """
+    # Whether a score has the same bits in a matmul of any shape, and so fits a softmax that was found earlier.
+    repeatable: ClassVar[bool]
 
-    def __init__(self, head: Head, dtype: torch.dtype, truncation: Truncation | None, logps_only: bool) -> None:
-        self.dtype, self.truncation = dtype, truncation
-        self._logps_only = logps_only
-        self.sum_dtype = torch.promote_types(dtype, torch.float32)
-        self.weight = self.operand(head.weight)
-        self.bias = None if head.bias is None else head.bias.to(self.sum_dtype).contiguous()
-        self.capped = head.softcap is not None
-        self.height = head.softcap or head.logit_scale
-        self.steepness = head.logit_scale / self.height
+    def __init__(self, inputs: Inputs, setup: Setup, logps_only: bool) -> None:
+        self.dtype, self.truncation, self.shard = setup.dtype, setup.truncation, setup.shard
+        self.sum_dtype = inputs.gain.dtype
+        self.capped, self.steepness = setup.steepness is not None, setup.steepness or 1.0
+        # Whether what a block keeps can serve no slope but the log-probs'.
+        self.logps_only = logps_only and self._can_keep_less()
+        self.rows = Rows(self.operand(inputs.hidden), inputs.ids, inputs.gain)
+        self.weight = self.operand(*([] if inputs.frozen is None else [inputs.frozen]), inputs.weight)
+        self.trained = inputs.weight.shape[1]  # how many of its last columns may get a gradient
+        self.bias = None if inputs.bias is None else inputs.bias.to(self.sum_dtype).contiguous()
 
-    def rows(self, hidden: Tensor, ids: Tensor, temperature: Tensor) -> Rows:
-        return Rows(self.operand(hidden), ids.contiguous(), self.height / temperature.to(self.sum_dtype))
+    def operand(self, *parts: Tensor) -> Tensor:
+        """`parts` side by side in `dtype`. Tensor descriptors and fast matmuls need rows that start on 16 bytes."""
+        first, widths = parts[0], [part.shape[1] for part in parts]
+        stride = -(-sum(widths) // 8) * 8
+        if len(parts) == 1 and (first.dtype, first.stride(), first.data_ptr() % 16) == (self.dtype, (stride, 1), 0):
+            return first
+        matrix = first.new_empty(len(first), stride, dtype=self.dtype)[:, : sum(widths)]
+        for place, part in zip(matrix.split(widths, 1), parts, strict=True):
+            place.copy_(part)
+        return matrix
 
-    @property
-    def logps_only(self) -> bool:
-        """Whether what a block keeps can serve no slope but the log-probs'."""
+    def _can_keep_less(self) -> bool:
         return False
 
+    @property
     @abstractmethod
-    def operand(self, matrix: Tensor) -> Tensor:
-        """`matrix` in `dtype`, laid out as this back end's matmuls need it."""
+    def matrix_dtype(self) -> torch.dtype:
+        """The dtype of a `Factored` matrix."""
+
+    @property
+    @abstractmethod
+    def chunk_rows(self) -> int:
+        """How many rows a chunk has by default."""
+
+    @abstractmethod
+    def footprint(self, rows: int, columns: int, keep: bool) -> int:
+        """A bound on the bytes that work on that many scores takes, with or without a workspace to keep them in."""
+
+    def picking_footprint(self, size: int) -> int:
+        """The same for `picked_scores` and `weighted_rows`, with `size` ids for each row."""
+        return 0
 
     @abstractmethod
     def workspace(self, rows: int, columns: int) -> Tensor:
-        """Room for that many logits."""
+        """Room for that many scores."""
 
     @abstractmethod
     def forward(self, rows: Rows, keep: Tensor | None) -> Block:
@@ -150,11 +110,7 @@ class Backend(ABC):
         """The untruncated gradient's unit, and its matrix for each slab of the vocabulary in turn."""
 
     @abstractmethod
-    def matmul(self, a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
-        """Write or add `a @ b` to `out`, which has `sum_dtype`."""
-
-    @abstractmethod
-    def picked_scores(self, hidden: Tensor, ids: Tensor) -> Tensor:
+    def picked_scores(self, ids: Tensor) -> Tensor:
         """`hidden[i] @ weight[ids[i, k]]` in `sum_dtype`, reading only those rows of the weight."""
 
     @abstractmethod
@@ -163,15 +119,15 @@ class Backend(ABC):
 
     @staticmethod
     @abstractmethod
-    def scaled(matrix: Tensor, scale: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
-        """`matrix` times one scale, or one for each row, rounded once to `dtype`."""
+    def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
+        """Write or add `a @ b` to `out`, which has `sum_dtype` or a dtype that `rounds_to` allows."""
 
-    @property
-    @abstractmethod
-    def matrix_dtype(self) -> torch.dtype:
-        """The dtype of a `Factored` matrix."""
+    @staticmethod
+    def rounds_to(matrix_dtype: torch.dtype, dtype: torch.dtype, device: torch.device) -> bool:
+        """Whether a matmul can write a finished gradient in `dtype`."""
+        return dtype == torch.promote_types(matrix_dtype, torch.float32)
 
-    @property
+    @staticmethod
     @abstractmethod
-    def chunk_rows(self) -> int:
-        """How many rows a chunk has by default."""
+    def scale(matrix: Tensor, factor: Tensor, out: Tensor) -> Tensor:
+        """Write `matrix` times one factor, or one for each row, to the contiguous `out`, with one rounding."""

@@ -1,8 +1,11 @@
-"""Checks of scalar options, worded alike wherever an option is taken."""
+"""Checks of arguments, worded alike wherever one is taken."""
 
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
+
+import torch
+from torch import Tensor
 
 
 def check_number(
@@ -30,3 +33,15 @@ def check_flag(name: str, value: object) -> None:
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name}={value!r} is unknown; choose one of {', '.join(choices)}.")
+
+
+def check_tensor(name: str, value: object, device: torch.device | None = None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, but is a {type(value).__name__}; convert it with torch.as_tensor.")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}, but the rest of the batch is on {device}; move it there.")
+
+
+def check_integers(name: str, value: Tensor) -> None:
+    if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
+        raise TypeError(f"{name} must hold integers, but is {value.dtype}; convert it with .long().")

@@ -7,7 +7,7 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from .backend import Stats
+from .softmax import Stats
 
 # How far a slope may lie from its forecast, in units of rounding of the terms that were summed to make it.
 ROUNDINGS = 16
@@ -20,6 +20,7 @@ class Forecast:
     slopes: from a chunk and all rows' statistics (0 past the chunk) to the chunk's slopes; None if there is none.
     cuts: the sorted rows, from 0 to n, at which a chunk may end; None for anywhere.
     logps_only: whether the log-probs alone will have slopes, which spares a pass over each chunk.
+    idle: how many rows, at the end, will have no slope at all.
     terms: from all rows' statistics to the summed magnitudes of the terms of each log-prob's slope, which may cancel.
     advice: what the warning tells the user when the forecast misses.
     """
@@ -27,6 +28,7 @@ class Forecast:
     slopes: Callable[[slice, Stats], Stats] | None = None
     cuts: Sequence[int] | None = None
     logps_only: bool = True
+    idle: int = 0
     terms: Callable[[Stats], Tensor] | None = None
     advice: str = ""
 
@@ -34,8 +36,11 @@ class Forecast:
 class Comparison:
     """The slopes that arrived beside their forecast. `factor` is the scalar that best takes the one to the other."""
 
-    def __init__(self, forecast: Stats, actual: Stats) -> None:
+    def __init__(self, chunks: Sequence[Stats], actual: Stats) -> None:
+        """Past the last of `chunks`, the forecast is 0."""
         self._zero = torch.zeros_like(actual.logps)
+        idle = self._zero[sum(len(chunk.logps) for chunk in chunks) :]
+        forecast = [None if parts[0] is None else torch.cat([*parts, idle]) for parts in zip(*chunks, strict=True)]
         self._used = [a is not None or b is not None for a, b in zip(forecast, actual, strict=True)]
         expected, found = self._table(forecast), self._table(actual)
         self._factor = (expected * found).sum() / expected.square().sum().clamp(min=1e-300)

@@ -1,7 +1,10 @@
 """The map from hidden states to logits."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .checks import check_number
@@ -12,6 +15,7 @@ class Head:
     """A head whose logits are `softcap * tanh(logit_scale * (hidden @ weight.T + bias) / softcap)`.
 
     Without `softcap` they are `logit_scale * (hidden @ weight.T + bias)`. The temperature divides them afterwards.
+    With `group`, `weight` and `bias` are this rank's slice of the vocabulary, and the slices lie in order of rank.
     """
 
     weight: Tensor
@@ -19,6 +23,7 @@ class Head:
     bias: Tensor | None = None
     logit_scale: float = 1.0
     softcap: float | None = None
+    group: dist.ProcessGroup | None = None
 
     def __post_init__(self) -> None:
         _check_parameter("weight", self.weight)
@@ -34,6 +39,29 @@ class Head:
         check_number("logit_scale", self.logit_scale, above=0)
         if self.softcap is not None:
             check_number("softcap", self.softcap, above=0)
+        if self.group is not None and not isinstance(self.group, dist.ProcessGroup):
+            raise TypeError(f"group must be a process group, but is {self.group!r}; for a mesh, pass mesh.get_group().")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LowRankHead(Head):
+    """A head that adds `down(hidden) @ up.T` to `hidden @ weight.T`, as LoRA does."""
+
+    down: Callable[[Tensor], Tensor]
+    up: Tensor
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_parameter("adapter", self.up)
+
+    def widened(self, hidden: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The two products as one: the wider hidden states, and the weight's frozen and trained columns."""
+        padding = (0, -self.up.shape[1] % 8)
+        down, up = (torch.nn.functional.pad(each, padding) for each in (self.down(hidden), self.up))
+        hidden = torch.cat([hidden, down.to(hidden.dtype)], dim=1)
+        if self.weight.requires_grad:
+            return hidden, None, torch.cat([self.weight, up], dim=1)
+        return hidden, self.weight, up
 
 
 def _check_parameter(name: str, value: object) -> None:

@@ -12,14 +12,16 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
-    band: int = 16
+    band: int = 32
+    programs: int = 1  # on each multiprocessor
 
 
 def tiling_for(capability: tuple[int, int], dtype: torch.dtype) -> Tiling:
     roomy = capability[0] in (9, 10)  # 227 KiB of shared memory, where other cards have 99 or 163
     if dtype == torch.float32:
         return Tiling(128, 128, 32, warps=8, stages=3) if roomy else Tiling(64, 128, 32, warps=4, stages=2)
-    return Tiling(128, 256, 64, warps=8, stages=3) if roomy else Tiling(128, 128, 32, warps=8, stages=4)
+    # Two programs share a multiprocessor, so that one's matmul runs during the other's epilogue.
+    return Tiling(128, 128, 64, warps=4, stages=3, programs=2) if roomy else Tiling(128, 128, 32, warps=8, stages=4)
 
 
 @cache
@@ -28,4 +30,5 @@ def launch_shape(device: torch.device, dtype: torch.dtype) -> tuple[Tiling, int]
     if device.type != "cuda":
         return tiling_for((9, 0), dtype), 2
     card = torch.cuda.get_device_properties(device)
-    return tiling_for((card.major, card.minor), dtype), card.multi_processor_count
+    tiling = tiling_for((card.major, card.minor), dtype)
+    return tiling, tiling.programs * card.multi_processor_count

@@ -1,31 +1,42 @@
 """The back end for any device: a chunk's scores in float32 (or float64), worked on by plain PyTorch."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from .backend import Backend, Block, Coefficients, Factored, Rows, Softmax, Stats, coefficients
+from .backend import Backend, Block, Factored, Rows
+from .softmax import Coefficients, Softmax, Stats, coefficients
 
 CHUNK_ELEMENTS = 2**26
 # Elementwise work and upcasts go a strip at a time, so that their temporaries stay small.
 STRIP_ELEMENTS = 2**20
+# How many of those are alive at once, at most, counting a sort's indices and scratch.
+STRIP_TEMPORARIES = 16
 # Weight rows in one matmul. Short sums also keep a long tail of small terms from being rounded away in dX.
 STRIP_COLUMNS = 2048
 
 
 class TorchBackend(Backend):
+    repeatable = False
+
     @property
     def matrix_dtype(self) -> torch.dtype:
         return self.sum_dtype
 
     @property
     def chunk_rows(self) -> int:
-        return max(CHUNK_ELEMENTS // len(self.weight), 1)
+        return max(CHUNK_ELEMENTS // self.shard.widest, 1)
 
-    def operand(self, matrix: Tensor) -> Tensor:
-        return matrix.to(self.dtype).contiguous()
+    def footprint(self, rows: int, columns: int, keep: bool) -> int:
+        strip = min(max(STRIP_ELEMENTS, columns, self.weight.shape[1]), rows * max(columns, self.weight.shape[1]))
+        upcast = (rows + min(columns, STRIP_COLUMNS)) * self.weight.shape[1] * (self.dtype != self.sum_dtype)
+        return (rows * columns + STRIP_TEMPORARIES * strip + upcast) * self.sum_dtype.itemsize
+
+    def picking_footprint(self, size: int) -> int:
+        (count, width), vocabulary = self.rows.hidden.shape, self.shard.widest
+        strip = min(max(STRIP_ELEMENTS, size * width), count * size * width)
+        return (2 * (count + vocabulary) * width + 4 * strip) * self.sum_dtype.itemsize
 
     def workspace(self, rows: int, columns: int) -> Tensor:
         return self.weight.new_empty(rows, columns, dtype=self.sum_dtype)
@@ -34,8 +45,10 @@ class TorchBackend(Backend):
         count, vocabulary = len(rows.ids), len(self.weight)
         scores = self.workspace(count, vocabulary) if keep is None else keep[:count]
         self._scores(rows.hidden, slice(0, vocabulary), scores)
-        target, base = scores.gather(1, rows.ids[:, None])[:, 0], scores.amax(1)
-        softmax = _softmax(scores, rows, target, base, None)
+        columns = rows.ids.clamp(0, vocabulary - 1)
+        target = self.shard.sum(scores.gather(1, columns[:, None])[:, 0].masked_fill(columns != rows.ids, 0))
+        base = torch.maximum(scores.amax(1), target).clamp(min=torch.finfo(scores.dtype).min)
+        softmax = self.shard.merged(_softmax(scores, rows, target, base, None), rows.gain)
         block = Block(rows, softmax, None if keep is None else scores)
         if self.truncation:
             block.cutoff = torch.cat([self._cutoff(scores[at], rows.gain[at]) for at in _strips(*scores.shape)])
@@ -62,12 +75,14 @@ class TorchBackend(Backend):
 
         return torch.full_like(rows.gain, self.steepness), matrices()
 
-    def matmul(self, a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
+    @staticmethod
+    def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
         for start in range(0, len(b), STRIP_COLUMNS):
             inner = slice(start, start + STRIP_COLUMNS)
             torch.addmm(out, a[:, inner], b[inner].to(out.dtype), beta=int(add or start > 0), out=out)
 
-    def picked_scores(self, hidden: Tensor, ids: Tensor) -> Tensor:
+    def picked_scores(self, ids: Tensor) -> Tensor:
+        hidden = self.rows.hidden
         scores = hidden.new_empty(ids.shape, dtype=self.sum_dtype)
         for at in _strips(len(ids), ids.shape[1] * hidden.shape[1]):
             scores[at] = (self.weight[ids[at]].to(self.sum_dtype) * hidden[at, None]).sum(2)
@@ -80,11 +95,10 @@ class TorchBackend(Backend):
         return sums.to(dtype)
 
     @staticmethod
-    def scaled(matrix: Tensor, scale: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
-        out = torch.empty_like(matrix, dtype=dtype) if out is None else out
-        scale = scale.expand(len(matrix))[:, None]
+    def scale(matrix: Tensor, factor: Tensor, out: Tensor) -> Tensor:
+        factor = factor.expand(len(matrix))[:, None]
         for at in _strips(*matrix.shape):
-            out[at] = matrix[at] * scale[at]
+            out[at] = matrix[at] * factor[at]
         return out
 
     def _scores(self, hidden: Tensor, columns: slice, out: Tensor) -> Tensor:
@@ -133,16 +147,11 @@ def _exponents(scores: Tensor, base: Tensor, gain: Tensor) -> Tensor:
 
 
 def _softmax(scores: Tensor, rows: Rows, target: Tensor, base: Tensor, cutoff: Tensor | None) -> Softmax:
-    sums = scores.new_empty(2, len(scores))
+    sums, columns = scores.new_empty(2, len(scores)), torch.arange(scores.shape[1], device=scores.device)
     for at in _strips(*scores.shape):
         u = _exponents(scores[at], base[at], rows.gain[at])
-        terms = u.exp().scatter_(1, rows.ids[at, None], 0)
+        terms = u.exp().masked_fill_(columns == rows.ids[at, None], 0)
         if cutoff is not None:
             terms *= scores[at] >= cutoff[at, None]
         sums[0, at], sums[1, at] = terms.sum(1), u.mul_(terms).sum(1)
-    rest, moment = sums
-    own = rows.gain * (target - base)
-    log_total = torch.where(own == 0, rest.log1p(), (rest + own.exp()).log())
-    total = rest + own.exp()
-    mean = (moment + own.exp() * own.nan_to_num(math.nan)) / total
-    return Softmax(target, base, rest, total, mean, own - log_total, log_total - mean)
+    return Softmax.from_sums(target, base, sums[0], sums[1], rows.gain)

@@ -1,19 +1,20 @@
 """The GPU back end: our matmul makes the scores and the softmax, and cuBLAS does the two backward matmuls."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
-from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .backend import Backend, Block, Coefficients, Factored, Rows, Softmax, Stats, coefficients
+from . import cublas
+from .backend import Backend, Block, Factored, Rows
 from .kernels import cutoff, matmul, rowwise, sparse
 from .kernels.common import INTERPRETED
+from .softmax import Coefficients, Softmax, Stats, coefficients
 from .tiling import Tiling, launch_shape
 
-CHUNK_BYTES = 5 * 2**28
+CHUNK_BYTES = 7 * 2**28
 # Each chunk reads and writes all of dW's float32 sums, which shows in the time below this many rows.
 EFFICIENT_ROWS = 4096
 # One float32 sum over a whole vocabulary would round its many small terms away.
@@ -21,7 +22,10 @@ FLOAT32_DEPTH = 4096
 
 
 class TritonBackend(Backend):
+    repeatable = True
+
     @staticmethod
+    @cache
     def check(device: torch.device, dtype: torch.dtype) -> None:
         if dtype == torch.float64:
             raise ValueError('backend="triton" has no float64; pass backend="torch".')
@@ -39,7 +43,7 @@ class TritonBackend(Backend):
 
     @property
     def chunk_rows(self) -> int:
-        vocabulary, width = self.weight.shape
+        vocabulary, width = self.shard.widest, self.weight.shape[1]
         row_bytes = vocabulary * self._stored_dtype.itemsize
         # A chunk may outgrow CHUNK_BYTES as far as dW's sums do.
         rows = max(CHUNK_BYTES // row_bytes, min(EFFICIENT_ROWS, 4 * vocabulary * width // row_bytes), 128)
@@ -49,10 +53,9 @@ class TritonBackend(Backend):
     def _tiling(self) -> Tiling:
         return launch_shape(self.weight.device, self.dtype)[0]
 
-    @property
-    def logps_only(self) -> bool:
-        """Whether blocks keep exp(u), not scores. It overflows float16, and gives back u too coarsely for the rest."""
-        return self._logps_only and not self.truncation and self.dtype != torch.float16
+    def _can_keep_less(self) -> bool:
+        """Blocks then keep exp(u), not scores. It overflows float16, and gives back u too coarsely for the rest."""
+        return not self.truncation and self.dtype != torch.float16
 
     @property
     def _stored_dtype(self) -> torch.dtype:
@@ -60,13 +63,14 @@ class TritonBackend(Backend):
             return self.dtype
         return torch.float32 if self.truncation or self.dtype == torch.float32 else torch.float16
 
-    def operand(self, matrix: Tensor) -> Tensor:
-        """Tensor descriptors need rows that start on 16 bytes."""
-        count, width = matrix.shape
-        stride = cdiv(width, 8) * 8
-        if matrix.dtype == self.dtype and matrix.stride() == (stride, 1) and matrix.data_ptr() % 16 == 0:
-            return matrix
-        return matrix.new_empty(count, stride, dtype=self.dtype)[:, :width].copy_(matrix)
+    def footprint(self, rows: int, columns: int, keep: bool) -> int:
+        tiles, stored = cdiv(columns, self._tiling.columns), self._stored_dtype.itemsize
+        # A slab of exponentials needs no sums. Those of one slab of scores are still there when the next is made.
+        whole = columns >= self.shard.widest
+        sums = 12 * tiles * (1 if whole else 0 if self.logps_only else 2)
+        ranking = 48 * tiles * bool(self.truncation)
+        narrowed = self.dtype.itemsize * (keep and stored != self.dtype.itemsize)
+        return rows * (sums + ranking + tiles * self._tiling.columns * (stored * bool(keep or ranking) + narrowed))
 
     def workspace(self, rows: int, columns: int) -> Tensor:
         padded = cdiv(columns, self._tiling.columns) * self._tiling.columns
@@ -82,9 +86,9 @@ class TritonBackend(Backend):
             rows.hidden, self.weight, self.bias, rows.ids, target, count, vocabulary, width, self.weight.stride(0),
             self.steepness, self.capped, ROWS=64, DEPTH=self._tiling.depth, num_stages=4,
         )  # fmt: skip
-        partials = self._score(rows, slice(0, vocabulary), target, values, sums=True)
+        partials = self._score(rows, slice(0, vocabulary), self.shard.sum(target), values, sums=True)
         assert partials is not None
-        block = Block(rows, _merge(partials, rows.gain, target), values, partials[:, 0])
+        block = Block(rows, self.shard.merged(_merge(partials, rows.gain, target), rows.gain), values, partials[:, 0])
         if self.truncation:
             self._truncate(block)
         return block
@@ -108,16 +112,21 @@ class TritonBackend(Backend):
 
         return unit, matrices()
 
-    def matmul(self, a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
+    @staticmethod
+    def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
         if a.is_cuda and a.dtype != torch.float32:
-            torch.addmm(out, a, b, beta=int(add), out_dtype=torch.float32, out=out)
+            cublas.matmul(a, b, out, add)
             return
         for start in range(0, len(b), FLOAT32_DEPTH):
             inner = slice(start, start + FLOAT32_DEPTH)
             torch.addmm(out, a[:, inner].float(), b[inner].float(), beta=int(add or start > 0), out=out)
 
-    def picked_scores(self, hidden: Tensor, ids: Tensor) -> Tensor:
-        (count, picks), width = ids.shape, hidden.shape[1]
+    @staticmethod
+    def rounds_to(matrix_dtype: torch.dtype, dtype: torch.dtype, device: torch.device) -> bool:
+        return dtype == torch.float32 or (matrix_dtype == dtype == torch.bfloat16 and device.type == "cuda")
+
+    def picked_scores(self, ids: Tensor) -> Tensor:
+        hidden, (count, picks), width = self.rows.hidden, ids.shape, self.weight.shape[1]
         scores = hidden.new_empty(count, picks, dtype=torch.float32)
         sparse.picked_scores[(count * cdiv(picks, 16),)](
             hidden, self.weight, ids, scores, picks, width, self.weight.stride(0), PICKS=16, BLOCK=256
@@ -133,12 +142,11 @@ class TritonBackend(Backend):
         return out
 
     @staticmethod
-    def scaled(matrix: Tensor, scale: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    def scale(matrix: Tensor, factor: Tensor, out: Tensor) -> Tensor:
         count, width = matrix.shape
-        out = matrix.new_empty(count, width, dtype=dtype) if out is None else out
-        scale_stride = scale.stride(0) if scale.dim() else 0
+        factor_stride = factor.stride(0) if factor.dim() else 0
         rowwise.scale_rows[(cdiv(count, 16) * cdiv(width, 256),)](
-            matrix, scale, out, count, width, matrix.stride(0), scale_stride, ROWS=16, BLOCK=256
+            matrix, factor, out, count, width, matrix.stride(0), factor_stride, ROWS=16, BLOCK=256
         )
         return out
 
@@ -205,11 +213,16 @@ class TritonBackend(Backend):
         return out[:, :vocabulary]
 
 
+def cdiv(count: int, size: int) -> int:
+    """Triton's own is a kernel function, and many times slower to call."""
+    return -(-count // size)
+
+
 def _merge(partials: Tensor, gain: Tensor, target: Tensor) -> Softmax:
     tiles, _, count = partials.shape
     out = gain.new_empty(len(Softmax._fields), count)
     rowwise.merge_tiles[(cdiv(count, 16),)](partials, gain, target, out, count, tiles, ROWS=16, TILES=128, num_warps=8)
-    return Softmax(*out)
+    return Softmax(*out.unbind())
 
 
 def _bound(parts: Coefficients, rest: Tensor) -> tuple[Tensor, Tensor]:

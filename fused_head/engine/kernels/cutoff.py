@@ -5,6 +5,8 @@ import triton.language as tl
 
 from .common import ABSENT, LOG2E
 
+STAGES, UNROLL = tl.constexpr(1), tl.constexpr(4)
+
 
 @triton.jit
 def _strip(
@@ -43,7 +45,7 @@ def _search(row: tl.tuple, low: tl.tensor, limit: tl.tensor, MASS: tl.constexpr,
         needed = _tiles_reaching(ranked, tiles, low)
         measures = tl.zeros((8, 1024), tl.float32)
         least, greatest = tl.full((1024,), float("inf"), tl.float32), tl.full((1024,), ABSENT, tl.float32)
-        for first in range(0, needed, 1024 // COLUMNS):
+        for first in tl.range(0, needed, 1024 // COLUMNS, num_stages=STAGES, loop_unroll_factor=UNROLL):
             z = _strip(scores, order, first, needed, COLUMNS)
             each = tl.exp2((z - base) * gain)[None, :] if MASS else 1.0
             measures += tl.where(z[None, :] >= marks[:, None], each, 0.0)
@@ -63,7 +65,7 @@ def _kept_sums(row: tl.tuple, cutoff: tl.tensor, COLUMNS: tl.constexpr) -> tuple
     scores, order, ranked, tiles, _, base, gain = row
     needed = _tiles_reaching(ranked, tiles, cutoff)
     rest, moment = tl.zeros((1024,), tl.float32), tl.zeros((1024,), tl.float32)
-    for first in range(0, needed, 1024 // COLUMNS):
+    for first in tl.range(0, needed, 1024 // COLUMNS, num_stages=STAGES, loop_unroll_factor=UNROLL):
         z = _strip(scores, order, first, needed, COLUMNS)
         u = (z - base) * gain
         terms = tl.where(z < cutoff, 0.0, tl.exp2(u))

@@ -17,7 +17,7 @@ def merge_tiles(
     ROWS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    """Write `out` (7, count), the fields of a `Softmax`. The order of a row's sums depends on `tiles` alone."""
+    """Write `out` (8, count), the fields of a `Softmax`. The order of a row's sums depends on `tiles` alone."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = rows < count
     gain, target = tl.load(gains + rows, live, 1.0), tl.load(targets + rows, live, 0.0)
@@ -47,8 +47,8 @@ def merge_tiles(
     log_total *= tl.where((own == 0) & (total != 1), rest / (total - 1), 1.0)
     mean = (moment + tl.exp(own) * floored(own)) / total
     entropy = log_total - mean
-    fields = (target, base, rest, total, mean, own - log_total, tl.where(entropy < 0, 0.0, entropy))
-    for field in tl.static_range(7):
+    fields = (target, base, rest, moment, total, mean, own - log_total, tl.where(entropy < 0, 0.0, entropy))
+    for field in tl.static_range(8):
         tl.store(out + field * count + rows, fields[field], live)
 
 

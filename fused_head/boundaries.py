@@ -1,0 +1,41 @@
+"""Where the sequences of a packed batch start, from `cu_seqlens` or `segment_ids`."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .engine.checks import check_integers
+
+Boundaries = Tensor | Sequence[int]
+
+
+def checked_bounds(cu_seqlens: Tensor, size: int) -> Tensor:
+    check_integers("cu_seqlens", cu_seqlens)
+    bounds = cu_seqlens.tolist() if cu_seqlens.dim() == 1 else []
+    if not bounds or bounds[0] != 0 or bounds[-1] != size or bounds != sorted(bounds):
+        raise ValueError(
+            f"cu_seqlens must be a vector that rises from 0 to {size}, the number of positions in token_ids, but is "
+            f"{cu_seqlens}. If the tokens were shifted by one, shift it too."
+        )
+    return cu_seqlens.long()
+
+
+def segment_bounds(segment_ids: Tensor, live: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor | None, Tensor]:
+    check_integers("segment_ids", segment_ids)
+    ranked, order = segment_ids.long().sort(stable=True)
+    present = set(ranked.unique_consecutive().tolist())
+    if group is not None:
+        everywhere: list[set[int]] = [set()] * dist.get_world_size(group)
+        dist.all_gather_object(everywhere, present, group=group)
+        present = set().union(*everywhere)
+    named = {each for each in present if each >= 0}
+    # A gap would count as an empty sequence, and silently change the normaliser.
+    if max(named, default=-1) >= len(named) or (live & (segment_ids < 0)).any():
+        raise ValueError(
+            "segment_ids must number the sequences 0, 1, 2, ... with no gap, and may be negative only where masked, "
+            f"but holds {len(present)} values from {min(present)} to {max(present)}. Renumber them, or pass cu_seqlens."
+        )
+    bounds = torch.searchsorted(ranked, torch.arange(len(named) + 1, device=ranked.device))
+    return None if torch.equal(ranked, segment_ids.long()) else order, bounds

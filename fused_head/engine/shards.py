@@ -1,0 +1,73 @@
+"""A head whose vocabulary is split across ranks. Only per-token sums and dX cross between them."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .head import Head
+from .softmax import Softmax
+
+
+class Shard(NamedTuple):
+    """This rank's part of the vocabulary. Without a group it is the whole, and nothing here does anything."""
+
+    start: int
+    vocabulary: int
+    widest: int  # the most rows that any rank has: plans go by it, so that all ranks cut the same chunks
+    group: dist.ProcessGroup | None = None
+
+    @classmethod
+    def of(cls, head: Head, token_ids: Tensor) -> "Shard":
+        rows = len(head.weight)
+        if head.group is None:
+            return cls(0, rows, rows)
+        ids = token_ids.flatten().long()
+        checksum = (ids * torch.arange(1, len(ids) + 1, device=ids.device)).sum()
+        sizes, *batches = _gather(torch.cat([ids.new_tensor([rows, len(ids)]), checksum[None]]), head.group).T.tolist()
+        if any(len(set(each)) > 1 for each in batches):
+            raise ValueError(
+                "token_ids differ between the ranks of the head's group, which must all score the same tokens. Pass "
+                "the tensor-parallel group, and gather sequence-parallel hidden states first."
+            )
+        return cls(sum(sizes[: dist.get_rank(head.group)]), sum(sizes), max(sizes), head.group)
+
+    def local(self, ids: Tensor) -> Tensor:
+        return ids - self.start if self.start else ids
+
+    def sum(self, values: Tensor) -> Tensor:
+        """`values` added over the ranks, in place."""
+        if self.group is not None:
+            dist.all_reduce(values, group=self.group)
+        return values
+
+    def joined(self, values: Tensor) -> Tensor:
+        """The same, differentiable. Every rank holds the whole loss, so the gradient passes as it is."""
+        return values if self.group is None else _Joined.apply(values, self)
+
+    def merged(self, own: Softmax, gain: Tensor) -> Softmax:
+        """The whole vocabulary's softmax, from each rank's."""
+        if self.group is None:
+            return own
+        bases, rests, moments = _gather(torch.stack([own.base, own.rest, own.moment]), self.group).unbind(1)
+        base = bases.amax(0)
+        drop = (gain * (bases - base)).clamp(min=-1e4)
+        rest, moment = (drop.exp() * torch.stack([rests, moments + drop * rests])).sum(1)
+        return Softmax.from_sums(own.target, base, rest, moment, gain)
+
+
+def _gather(values: Tensor, group: dist.ProcessGroup) -> Tensor:
+    parts = [torch.empty_like(values) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(parts, values, group=group)
+    return torch.stack(parts)
+
+
+class _Joined(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, shard: Shard) -> Tensor:
+        return shard.sum(values.clone())
+
+    @staticmethod
+    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, None]:
+        return slopes, None
