@@ -28,14 +28,15 @@ def floors(workload):
 def _step(job, forward):
     """`forward` takes the hidden states and the weight, and returns the loss and the log-probs."""
     data, problem = data_for(job.workload), problem_for(job)
+    hidden = problem.hidden.detach().requires_grad_(job.mode != "score")
+    weight = data.weight.detach().requires_grad_(job.mode == "train")
 
     def step():
-        hidden = problem.hidden.detach().requires_grad_(job.mode != "score")
-        weight = data.weight.detach().requires_grad_(job.mode == "train")
         loss, logps = forward(hidden, weight)
         if job.mode != "score":
             (loss if job.loss_scale == 1 else loss * job.loss_scale).backward()
-        return None if logps is None else logps.detach(), hidden.grad, weight.grad
+        gradients, hidden.grad, weight.grad = (hidden.grad, weight.grad), None, None
+        return None if logps is None else logps.detach(), *gradients
 
     return step
 

@@ -4,6 +4,7 @@ Masked slots are left behind here, so nothing that they hold can reach a result.
 """
 
 from functools import cached_property
+from itertools import accumulate
 
 import torch
 import torch.distributed as dist
@@ -150,8 +151,10 @@ class Layout:
         self.idle = sum(count for count, stake in pairs if stake == 0)
         if not self.idle:
             return counts, lengths
-        idle = stakes == 0
-        moved = idle.repeat_interleave(lengths, output_size=self.count).argsort(stable=True)
-        self.index = moved if self.index is None else self.index[moved]
-        self._sequence_order = idle.argsort(stable=True)
-        return [count for count, _ in sorted(pairs, key=lambda pair: pair[1] == 0)], lengths[self._sequence_order]
+        order = sorted(range(len(counts)), key=lambda each: pairs[each][1] == 0)
+        ends, counts = list(accumulate(counts)), [counts[each] for each in order]
+        shifts = [ends[each] - end for each, end in zip(order, accumulate(counts), strict=True)]
+        self._sequence_order, lengths, shift = lengths.new_tensor([order, counts, shifts]).unbind()
+        moved = shift.repeat_interleave(lengths, output_size=self.count) + torch.arange(self.count, device=self.device)
+        self.index = moved if self.index is None else self.index.index_select(0, moved)
+        return counts, lengths

@@ -42,7 +42,7 @@ def measure(recipe: Recipe, batch: Batch, sequences: Sequences, found: Evaluatio
     ratio = tokens.ratio
     advantages = torch.zeros_like(ratio) if batch.advantages is None else batch.advantages
     low, high = getattr(recipe.formula, "clip_range", (0, math.inf))
-    below, above = ratio < low, ratio > high
+    beyond = (ratio - ratio.clamp(low, high)).sign()
     by_sequence = recipe.level == "sequence"
     sequence_means = {
         "new_logprobs": tokens.logps,
@@ -50,10 +50,10 @@ def measure(recipe: Recipe, batch: Batch, sequences: Sequences, found: Evaluatio
         "entropy": tokens.entropy,
         "ratio_new_old": ratio,
         "kl_new_old": k3(ratio.log() if by_sequence else tokens.log_ratio),
-        "clipped_ratio_fraction": below | above,
+        "clipped_ratio_fraction": beyond.abs(),
         "advantage": advantages,
     }
-    token_means = {"clip_ratio": (below & (advantages < 0)) | (above & (advantages > 0))}
+    token_means = {"clip_ratio": (beyond * advantages.sign()).relu()}
     if batch.ref_logps is not None:
         kl = found.kl
         token_means["kl"] = (
@@ -67,13 +67,13 @@ def measure(recipe: Recipe, batch: Batch, sequences: Sequences, found: Evaluatio
     sums = {"ratio_new_old_sum": ratio, "ratio_new_old_squared_sum": ratio.square()}
 
     # The infinities are what an empty batch reports, and what merging ignores.
-    extremes = torch.nn.functional.pad(torch.stack([advantages, -advantages]), (0, 1), value=-math.inf).amax(1)
+    least, most = advantages.aminmax() if len(advantages) else shares.new_tensor([math.inf, -math.inf])
     metrics = {
-        **_weighted_sums(sequence_means, shares, shares.dtype),
-        **_weighted_sums(token_means, 1 / batch.counts.tokens, shares.dtype),
-        **_weighted_sums(sums, shares * batch.counts.sequences if by_sequence else 1, shares.dtype),
-        "max_advantage": extremes[0],
-        "min_advantage": -extremes[1],
+        **_weighted_sums(sequence_means, shares),
+        **_weighted_sums(token_means, 1 / batch.counts.tokens),
+        **_weighted_sums(sums, shares * batch.counts.sequences if by_sequence else None),
+        "max_advantage": most,
+        "min_advantage": least,
         "num_tokens": shares.new_full((), len(shares)),
     }
     if by_sequence:
@@ -94,9 +94,9 @@ def _mismatch(gap: Tensor, estimator: str) -> dict[str, Tensor]:
     }
 
 
-def _weighted_sums(vectors: Mapping[str, Tensor], weights: Tensor | float, dtype: torch.dtype) -> dict[str, Tensor]:
-    table = torch.stack([each.to(dtype) for each in vectors.values()])
-    return dict(zip(vectors, (table * weights).sum(1), strict=True))
+def _weighted_sums(vectors: Mapping[str, Tensor], weights: Tensor | float | None) -> dict[str, Tensor]:
+    table = torch.stack(list(vectors.values()))
+    return dict(zip(vectors, (table if weights is None else table * weights).sum(1).unbind(), strict=True))
 
 
 def merge(pieces: Sequence[Mapping[str, Tensor]], group: dist.ProcessGroup | None) -> dict[str, Tensor]:

@@ -53,8 +53,11 @@ class Ppo(Clipped):
         return self.surrogate(tokens.ratio, tokens.advantages)
 
     def surrogate(self, ratio: Tensor, advantages: Tensor) -> Tensor:
-        bounded = ratio if self.delta is None else ratio.clamp(max=self.delta)
-        return -torch.minimum(bounded * advantages, ratio.clamp(*self.clip_range) * advantages)
+        if self.delta is None:
+            # The minimum below, in half the launches: where the clipped term is the lesser, it is a constant.
+            clipped = ratio.detach().clamp(*self.clip_range)
+            return -advantages * torch.where((ratio.detach() - clipped) * advantages > 0, clipped, ratio)
+        return -torch.minimum(ratio.clamp(max=self.delta) * advantages, ratio.clamp(*self.clip_range) * advantages)
 
 
 @register("gspo", "sequence_mean", levels=SEQUENCE_LEVEL)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from .engine.checks import check_choice, check_flag, check_number
-from .tokens import LOG_RATIO_LIMIT, ratio_of
+from .tokens import limited, ratio_of
 
 
 def k3(x: Tensor) -> Tensor:
-    x = x.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
+    x = limited(x)
     return x.expm1() - x
 
 

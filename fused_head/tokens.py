@@ -5,15 +5,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import hardtanh
 
 from .sequences import Sequences
 
 LOG_RATIO_LIMIT = 20.0
 
 
-def ratio_of(log_ratio: Tensor) -> Tensor:
+def limited(log_ratio: Tensor) -> Tensor:
     """Every log-ratio is clamped before `exp`, so that no finite input gives NaN."""
-    return log_ratio.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT).exp()
+    # A clamp, whose derivative takes one launch where that of `clamp` takes five.
+    return hardtanh(log_ratio, -LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
+
+
+def ratio_of(log_ratio: Tensor) -> Tensor:
+    return limited(log_ratio).exp()
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,13 +32,13 @@ def compile_only(architecture):
     )
     triton.JITFunction.run = warm_up
     triton_backend.TritonBackend.check = lambda *_: None
-    triton_backend.launch_shape = lambda _, dtype: (tiling.tiling_for(divmod(architecture, 10), dtype), 100)
+    triton_backend.launch_shape = lambda _, *head: (tiling.tiling_for(divmod(architecture, 10), *head), 100)
     return kernels
 
 
 def exercise(count):
     def inputs(dtype, full=False):
-        hidden, weight = torch.randn(1, count, 64, dtype=dtype), torch.randn(1000, 64, dtype=dtype)
+        hidden, weight = torch.randn(1, count, 256, dtype=dtype), torch.randn(1000, 256, dtype=dtype)
         head = Head(weight.requires_grad_(), **dict(bias=weight[:, 0], softcap=30.0) if full else {})
         return hidden.requires_grad_(), head, torch.zeros(1, count, dtype=torch.long)
 

@@ -55,7 +55,7 @@ class _Call:
         forecast, count = self.forecast, len(inputs.ids)
         backend = backend_for(inputs, self.setup, forecast.logps_only)
         plan = plan_for(backend, inputs, self.setup, self.wanted)
-        self.record = record = Record(backend, count)
+        self.record = record = Record(inputs.gain, bool(backend.truncation))
         chunks = self._chunks_ahead(count, plan.rows)
         covered = chunks[-1].stop if chunks else 0
         schedules.statistics_only(backend, backend.rows, even_chunks(covered, count, plan.scoring_rows), record)
@@ -129,8 +129,7 @@ class _Call:
             return self._recompute(backend, backend.rows, self.record.softmax, slopes, plan)
         rows = backend.rows.at(moving)
         rows = rows._replace(hidden=backend.operand(rows.hidden))
-        softmax = Softmax(*torch.stack(self.record.softmax)[:, moving])
-        hidden, *head = self._recompute(backend, rows, softmax, slopes.at(moving), plan)
+        hidden, *head = self._recompute(backend, rows, self.record.softmax[:, moving], slopes.at(moving), plan)
         if hidden is not None:
             hidden = hidden.new_zeros(inputs.hidden.shape).index_copy_(0, moving, hidden)
         return Gradients(hidden, *head)
@@ -139,16 +138,16 @@ class _Call:
         self,
         backend: Backend,
         rows: Rows,
-        softmax: Softmax,
+        softmax: Tensor,
         slopes: Stats,
         plan: Plan,
     ) -> Gradients:
         count = len(rows.ids)
         if plan.columns:
-            slabs = even_chunks(0, len(backend.weight), plan.columns)
-            return schedules.recompute(backend, rows, slabs, softmax, slopes, self.wanted)
+            return schedules.recompute(backend, rows, plan.columns, Softmax(*softmax.unbind()), slopes, self.wanted)
         again = SinglePass(backend, self.wanted, count, only=count <= plan.rows)
-        again.run(backend, rows, even_chunks(0, count, plan.rows), Record(backend, count), lambda at, _: slopes.at(at))
+        record = Record(rows.gain, bool(backend.truncation))
+        again.run(backend, rows, even_chunks(0, count, plan.rows), record, lambda at, _: slopes.at(at))
         return again.finish(slopes)
 
 

@@ -1,7 +1,7 @@
 """What a schedule asks of a back end, and the values that pass between them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from .problem import Inputs, Setup
 from .softmax import Softmax, Stats
+
+# From a slab of the vocabulary, and a workspace with room for it, to that part of a gradient's matrix.
+SlabGradient = Callable[[slice, Tensor], Tensor]
 
 
 class Rows(NamedTuple):
@@ -104,10 +107,8 @@ class Backend(ABC):
         """The block's gradient, formed in its workspace."""
 
     @abstractmethod
-    def recompute(
-        self, rows: Rows, softmax: Softmax, slopes: Stats, slabs: Sequence[slice]
-    ) -> tuple[Tensor, Iterator[Tensor]]:
-        """The untruncated gradient's unit, and its matrix for each slab of the vocabulary in turn."""
+    def recompute(self, rows: Rows, softmax: Softmax, slopes: Stats) -> tuple[Tensor, SlabGradient]:
+        """The untruncated gradient's unit, and a way to form its matrix a slab at a time."""
 
     @abstractmethod
     def picked_scores(self, ids: Tensor) -> Tensor:

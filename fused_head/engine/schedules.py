@@ -1,26 +1,37 @@
 """The orders in which a call's matmuls run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from .backend import Backend, Block, Factored, Rows
 from .gradients import Gradients, HeadProducts, HiddenSums, Wanted, gradients_of
+from .plan import WIDEST_SLAB, even_chunks
 from .softmax import Softmax, Stats
 
 
 class Record:
     """Every row's softmax and statistics, filled in chunk by chunk."""
 
-    def __init__(self, backend: Backend, count: int) -> None:
-        fields = len(Softmax._fields)
-        self._table = backend.rows.gain.new_zeros(fields + 2 * bool(backend.truncation), count)
-        vectors = self._table.unbind()
-        self.softmax = Softmax(*vectors[:fields])
-        self.stats = Stats(self.softmax.logps, self.softmax.entropy)
-        if backend.truncation:
-            self.stats = Stats(vectors[fields], vectors[fields + 1], self.softmax.logps)
+    def __init__(self, gain: Tensor, truncated: bool) -> None:
+        self._gain, self._truncated = gain, truncated
+
+    @cached_property
+    def _table(self) -> Tensor:
+        """Made on first use, which is behind the first matmul."""
+        return self._gain.new_zeros(len(Softmax._fields) + 2 * self._truncated, len(self._gain))
+
+    @property
+    def softmax(self) -> Tensor:
+        """A row for each field of a `Softmax`."""
+        return self._table[: len(Softmax._fields)]
+
+    @cached_property
+    def stats(self) -> Stats:
+        logps, entropy, *truncated = self._table[Softmax._fields.index("logps") :].unbind()
+        return Stats(truncated[0], truncated[1], logps) if truncated else Stats(logps, entropy)
 
     def write(self, chunk: slice, block: Block) -> None:
         truncated = (block.truncated.logps, block.truncated.entropy) if block.truncated else ()
@@ -92,21 +103,34 @@ class SinglePass:
         return gradients_of(self._hidden.finish(each, len(slopes.logps), self._wanted.hidden), *head)
 
 
-def recompute(
-    backend: Backend, rows: Rows, slabs: Sequence[slice], softmax: Softmax, slopes: Stats, wanted: Wanted
-) -> Gradients:
+def recompute(backend: Backend, rows: Rows, columns: int, softmax: Softmax, slopes: Stats, wanted: Wanted) -> Gradients:
     """Three backward matmuls over slabs of the vocabulary, so that each part of dW is written once."""
-    unit, matrices = backend.recompute(rows, softmax, slopes, slabs)
+    unit, matrix_of = backend.recompute(rows, softmax, slopes)
     head = HeadProducts(backend, wanted)
     weighted, outputs = head.weighted(rows.hidden, unit), head.outputs(unit)
     sums = unit.new_empty(rows.hidden.shape) if wanted.hidden else None
-    for slab, matrix in zip(slabs, matrices, strict=True):
+    for slab, workspace in _slabs(backend, len(unit), columns, outputs[0]):
+        matrix = matrix_of(slab, workspace)
         if sums is not None:
             backend.matmul(matrix, backend.weight[slab], sums, add=slab.start > 0)
         head.write(matrix, weighted, outputs, slab)
+        del matrix
     if sums is None:
         return gradients_of(None, *outputs)
     spare = [each for each in (sums, weighted.hidden) if each is not None and each.shape == sums.shape]
     out = next((each for each in spare if each.dtype == wanted.hidden), None)
     out = torch.empty_like(sums, dtype=wanted.hidden) if out is None else out
     return gradients_of(backend.scale(sums, unit, out), *outputs)
+
+
+def _slabs(backend: Backend, count: int, columns: int, d_weight: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+    """Each slab and its workspace. Wider ones are faster, so while the unwritten part of dW is roomier, it serves."""
+    vocabulary, start = len(backend.weight), 0
+    own = backend.workspace(count, min(columns, vocabulary))
+    if d_weight is not None and backend.logps_only and backend.rounds_to(own.dtype, d_weight.dtype, own.device):
+        spare, width = d_weight.view(-1).view(own.dtype), d_weight.shape[1] * d_weight.itemsize // own.itemsize
+        while (size := min((vocabulary - start) * width // (count + width), WIDEST_SLAB) // 256 * 256) > columns:
+            start += size
+            yield slice(start - size, start), spare[start * width :][: count * size].view(count, size)
+    for slab in even_chunks(start, vocabulary, columns):
+        yield slab, own

@@ -1,11 +1,9 @@
 """The back end for any device: a chunk's scores in float32 (or float64), worked on by plain PyTorch."""
 
-from collections.abc import Iterator, Sequence
-
 import torch
 from torch import Tensor
 
-from .backend import Backend, Block, Factored, Rows
+from .backend import Backend, Block, Factored, Rows, SlabGradient
 from .softmax import Coefficients, Softmax, Stats, coefficients
 
 CHUNK_ELEMENTS = 2**26
@@ -61,19 +59,15 @@ class TorchBackend(Backend):
         self._to_gradient(block.values, block.rows, block.softmax.base, weights, block.cutoff)
         return Factored(block.values, torch.full_like(block.rows.gain, self.steepness))
 
-    def recompute(
-        self, rows: Rows, softmax: Softmax, slopes: Stats, slabs: Sequence[slice]
-    ) -> tuple[Tensor, Iterator[Tensor]]:
+    def recompute(self, rows: Rows, softmax: Softmax, slopes: Stats) -> tuple[Tensor, SlabGradient]:
         weights = coefficients(rows.gain, softmax, None, slopes)
 
-        def matrices() -> Iterator[Tensor]:
-            workspace = self.workspace(len(rows.ids), slabs[0].stop)
-            for slab in slabs:
-                scores = self._scores(rows.hidden, slab, workspace[:, : slab.stop - slab.start])
-                self._to_gradient(scores, rows._replace(ids=rows.ids - slab.start), softmax.base, weights, None)
-                yield scores
+        def matrix(slab: slice, workspace: Tensor) -> Tensor:
+            scores = self._scores(rows.hidden, slab, workspace[:, : slab.stop - slab.start])
+            self._to_gradient(scores, rows._replace(ids=rows.ids - slab.start), softmax.base, weights, None)
+            return scores
 
-        return torch.full_like(rows.gain, self.steepness), matrices()
+        return torch.full_like(rows.gain, self.steepness), matrix
 
     @staticmethod
     def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:

@@ -1,6 +1,5 @@
 """The GPU back end: our matmul makes the scores and the softmax, and cuBLAS does the two backward matmuls."""
 
-from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import cublas
-from .backend import Backend, Block, Factored, Rows
+from .backend import Backend, Block, Factored, Rows, SlabGradient
 from .kernels import cutoff, matmul, rowwise, sparse
 from .kernels.common import INTERPRETED
 from .softmax import Coefficients, Softmax, Stats, coefficients
@@ -51,7 +50,7 @@ class TritonBackend(Backend):
 
     @cached_property
     def _tiling(self) -> Tiling:
-        return launch_shape(self.weight.device, self.dtype)[0]
+        return launch_shape(self.weight.device, self.dtype, self.weight.shape[1])[0]
 
     def _can_keep_less(self) -> bool:
         """Blocks then keep exp(u), not scores. It overflows float16, and gives back u too coarsely for the rest."""
@@ -65,9 +64,8 @@ class TritonBackend(Backend):
 
     def footprint(self, rows: int, columns: int, keep: bool) -> int:
         tiles, stored = cdiv(columns, self._tiling.columns), self._stored_dtype.itemsize
-        # A slab of exponentials needs no sums. Those of one slab of scores are still there when the next is made.
-        whole = columns >= self.shard.widest
-        sums = 12 * tiles * (1 if whole else 0 if self.logps_only else 2)
+        # A slab of exponentials needs no sums.
+        sums = 12 * tiles * (columns >= self.shard.widest or not self.logps_only)
         ranking = 48 * tiles * bool(self.truncation)
         narrowed = self.dtype.itemsize * (keep and stored != self.dtype.itemsize)
         return rows * (sums + ranking + tiles * self._tiling.columns * (stored * bool(keep or ranking) + narrowed))
@@ -97,20 +95,16 @@ class TritonBackend(Backend):
         weights, unit = self._weights(block.rows.gain, block.softmax, block.truncated, slopes)
         return Factored(self._gradient(block, len(self.weight), weights), unit)
 
-    def recompute(
-        self, rows: Rows, softmax: Softmax, slopes: Stats, slabs: Sequence[slice]
-    ) -> tuple[Tensor, Iterator[Tensor]]:
+    def recompute(self, rows: Rows, softmax: Softmax, slopes: Stats) -> tuple[Tensor, SlabGradient]:
         weights, unit = self._weights(rows.gain, softmax, None, slopes)
 
-        def matrices() -> Iterator[Tensor]:
-            workspace = self.workspace(len(rows.ids), slabs[0].stop)
-            for slab in slabs:
-                local = rows._replace(ids=rows.ids - slab.start)
-                partials = self._score(local, slab, softmax.base, workspace, sums=not self.logps_only)
-                block = Block(local, softmax, workspace, None if partials is None else partials[:, 0])
-                yield self._gradient(block, slab.stop - slab.start, weights)
+        def matrix(slab: slice, workspace: Tensor) -> Tensor:
+            local = rows._replace(ids=rows.ids - slab.start)
+            partials = self._score(local, slab, softmax.base, workspace, sums=not self.logps_only)
+            block = Block(local, softmax, workspace, None if partials is None else partials[:, 0])
+            return self._gradient(block, slab.stop - slab.start, weights)
 
-        return unit, matrices()
+        return unit, matrix
 
     @staticmethod
     def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
@@ -151,18 +145,19 @@ class TritonBackend(Backend):
         return out
 
     def _score(self, rows: Rows, columns: slice, base: Tensor, values: Tensor | None, sums: bool) -> Tensor | None:
-        tiling, programs = launch_shape(self.weight.device, self.dtype)
+        tiling, programs = launch_shape(self.weight.device, self.dtype, self.weight.shape[1])
         count, weight = len(rows.ids), self.weight[columns]
         vocabulary, width = weight.shape
         partials = base.new_empty(cdiv(vocabulary, tiling.columns), 3, count) if sums else None
         store = matmul.NOTHING if values is None else matmul.EXPONENTIALS if self.logps_only else matmul.SCORES
+        stored = [tiling.rows, tiling.columns // self._stored_dtype.itemsize]
         matmul.score_tiles[(programs,)](
             TensorDescriptor.from_tensor(rows.hidden, [tiling.rows, tiling.depth]),
             TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth]),
-            None if values is None else TensorDescriptor.from_tensor(values, [tiling.rows, tiling.columns // 2]),
+            None if values is None else TensorDescriptor.from_tensor(values, stored),
             None if self.bias is None else self.bias[columns],
-            rows.ids, rows.gain, base, partials, count, vocabulary, width, programs, self.steepness,
-            self.capped, store.value, tiling.rows, tiling.columns, tiling.depth, tiling.band,
+            rows.ids, rows.gain, base, partials, count, vocabulary, programs, self.steepness,
+            self.capped, store.value, cdiv(width, tiling.depth), tiling.band,
             num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
         return partials

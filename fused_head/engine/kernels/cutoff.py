@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .common import ABSENT, LOG2E
 
-STAGES, UNROLL = tl.constexpr(1), tl.constexpr(4)
+MARKS = tl.constexpr(8)
 
 
 @triton.jit
@@ -30,32 +30,44 @@ def _tiles_reaching(ranked: tl.tensor, tiles: tl.tensor, score: tl.tensor) -> tl
 
 
 @triton.jit
+def _measured(measures: tl.tuple, marks: tl.tuple, z: tl.tensor, each: tl.tensor) -> tl.tuple:
+    grown: tl.tuple = ()
+    for mark in tl.static_range(MARKS):
+        grown += (tl.where(z >= marks[mark], measures[mark] + each, measures[mark]),)
+    return grown
+
+
+@triton.jit
 def _search(row: tl.tuple, low: tl.tensor, limit: tl.tensor, MASS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """The highest score whose count, or mass, with all above it reaches `limit`. `low` is known to reach it.
 
     Each pass cuts the bracket into eight, until it holds one distinct score.
     """
     scores, order, ranked, tiles, target, base, gain = row
-    lanes = tl.arange(0, 8)
     top = tl.maximum(tl.load(ranked), target)
     high = tl.full((), float("inf"), tl.float32)
     own = tl.exp2((target - base) * gain) if MASS else 1.0
     while low < top:
-        marks = tl.minimum(low + (top - low) * ((lanes + 1) / 8), top)
-        needed = _tiles_reaching(ranked, tiles, low)
-        measures = tl.zeros((8, 1024), tl.float32)
+        # Tuples, because the compiler would spread an axis of marks over threads, and move every score to them.
+        marks: tl.tuple = ()
+        measures: tl.tuple = ()
+        for mark in tl.static_range(MARKS):
+            marks += (tl.minimum(low + (top - low) * ((mark + 1) / MARKS), top),)
+            measures += (tl.zeros((1024,), tl.float32),)
         least, greatest = tl.full((1024,), float("inf"), tl.float32), tl.full((1024,), ABSENT, tl.float32)
-        for first in tl.range(0, needed, 1024 // COLUMNS, num_stages=STAGES, loop_unroll_factor=UNROLL):
+        needed, floor = _tiles_reaching(ranked, tiles, low), tl.maximum(low, ABSENT * 0.999)
+        for first in tl.range(0, needed, 1024 // COLUMNS, loop_unroll_factor=4):
             z = _strip(scores, order, first, needed, COLUMNS)
-            each = tl.exp2((z - base) * gain)[None, :] if MASS else 1.0
-            measures += tl.where(z[None, :] >= marks[:, None], each, 0.0)
-            least = tl.minimum(least, tl.where((z >= low) & (z > ABSENT), z, float("inf")))
-            greatest = tl.maximum(greatest, tl.where(z < high, z, ABSENT))
-        reached = tl.sum(measures, 1) + tl.where(target >= marks, own, 0.0) >= limit
+            measures = _measured(measures, marks, z, tl.exp2((z - base) * gain) if MASS else 1.0)
+            least = tl.where(z >= floor, tl.minimum(least, z), least)
+            greatest = tl.where(z < high, tl.maximum(greatest, z), greatest)
         lowest = tl.minimum(tl.min(least), tl.where(target >= low, target, float("inf")))
         highest = tl.maximum(tl.max(greatest), tl.where(target < high, target, ABSENT))
-        low = tl.maximum(tl.max(tl.where(reached, marks, low)), tl.minimum(lowest, highest))
-        high = tl.min(tl.where(reached | (marks <= low), high, marks))
+        low = tl.maximum(low, tl.minimum(lowest, highest))
+        for mark in tl.static_range(MARKS):
+            reached = tl.sum(measures[mark]) + tl.where(target >= marks[mark], own, 0.0) >= limit
+            low = tl.where(reached, tl.maximum(low, marks[mark]), low)
+            high = tl.where(reached | (marks[mark] <= low), high, tl.minimum(high, marks[mark]))
         top = tl.minimum(highest, high)
     return low
 
@@ -65,7 +77,7 @@ def _kept_sums(row: tl.tuple, cutoff: tl.tensor, COLUMNS: tl.constexpr) -> tuple
     scores, order, ranked, tiles, _, base, gain = row
     needed = _tiles_reaching(ranked, tiles, cutoff)
     rest, moment = tl.zeros((1024,), tl.float32), tl.zeros((1024,), tl.float32)
-    for first in tl.range(0, needed, 1024 // COLUMNS, num_stages=STAGES, loop_unroll_factor=UNROLL):
+    for first in tl.range(0, needed, 1024 // COLUMNS, loop_unroll_factor=4):
         z = _strip(scores, order, first, needed, COLUMNS)
         u = (z - base) * gain
         terms = tl.where(z < cutoff, 0.0, tl.exp2(u))

@@ -67,29 +67,94 @@ def _halves(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _store(values: tl.tensor_descriptor, row: tl.tensor, column: tl.tensor, half: tl.tensor) -> None:
+    if values.dtype == tl.float32:
+        # In two steps, to take no more shared memory than 16-bit values do.
+        left, right = _halves(half)
+        values.store([row, column], left)
+        values.store([row, column + left.shape[1]], right)
+    else:
+        values.store([row, column], narrow(half, values.dtype))
+
+
+@triton.jit
 def _emit(
     z: tl.tensor,
-    base: tl.tensor,
-    peak: tl.tensor,
-    gain: tl.tensor,
+    row_values: tl.tuple,
     values: tl.tensor_descriptor,
     row: tl.tensor,
     column: tl.tensor,
     CAPPED: tl.constexpr,
     STORE: tl.constexpr,
+    SUMS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Store half a tile, and return its rows' sums of 2^u and 2^u * u."""
+    base, peak, gain, own = row_values
     u = (z - base[:, None]) * (gain * LOG2E)[:, None]
     terms = tl.exp2(u)
+    if SUMS and STORE != SCORES:
+        # Here the comparison runs beside the exponential, on another unit, and costs no time.
+        terms = tl.where(tl.arange(0, z.shape[1])[None, :] == (own - column)[:, None], 0.0, terms)
     if STORE == EXPONENTIALS:
-        slope = terms * tl.maximum(tl.fma(-z, z, 1.0), 0.0) if CAPPED else terms
-        values.store([row, column], narrow(slope, values.dtype))
+        _store(values, row, column, terms * tl.maximum(tl.fma(-z, z, 1.0), 0.0) if CAPPED else terms)
     elif STORE == SCORES:
-        if values.dtype == tl.float32:
-            values.store([row, column], z)
-        else:
-            values.store([row, column], (z - peak[:, None]).to(values.dtype))
+        _store(values, row, column, z if values.dtype == tl.float32 else z - peak[:, None])
     return tl.sum(terms, 1), tl.sum(terms * u, 1)
+
+
+@triton.jit
+def _product(
+    hidden: tl.tensor_descriptor, weight: tl.tensor_descriptor, i: tl.tensor, j: tl.tensor, STEPS: tl.constexpr
+) -> tl.tensor:
+    ROWS: tl.constexpr = hidden.block_shape[0]
+    COLUMNS: tl.constexpr = weight.block_shape[0]
+    DEPTH: tl.constexpr = weight.block_shape[1]
+    z = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for step in range(STEPS):
+        z = dot(hidden.load([i * ROWS, step * DEPTH]), weight.load([j * COLUMNS, step * DEPTH]).T, z)
+    return z
+
+
+@triton.jit
+def _epilogue(
+    z: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    call: tl.tuple,
+    values: tl.tensor_descriptor,
+    bias: tl.tensor,
+    partials: tl.tensor,
+    CAPPED: tl.constexpr,
+    STORE: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> None:
+    ids, gains, targets, count, vocabulary, steepness = call
+    top, first = i * z.shape[0], j * z.shape[1]
+    rows, lanes = top + tl.arange(0, z.shape[0]), tl.arange(0, z.shape[1])
+    gain = tl.load(gains + rows, rows < count, 1.0)
+    base = tl.load(targets + rows, rows < count, 0.0)
+    own = tl.load(ids + rows, rows < count, -1).to(tl.int32)
+    peak = base
+    if bias is not None:
+        z += floored(tl.load(bias + first + lanes, lanes < vocabulary - first, 0.0))[None, :]
+    if CAPPED:
+        z = tanh(z * steepness)
+    if partials is not None:
+        if EDGE:
+            z = tl.where(lanes[None, :] < vocabulary - first, z, ABSENT)
+        if STORE == SCORES:
+            z = tl.where(lanes[None, :] == (own - first)[:, None], ABSENT, z)
+        peak = tl.max(z, 1)
+        base = base_of(peak, floored(base), gain)
+    left, right = _halves(z)
+    each, middle = (base, peak, gain, own), first + left.shape[1]
+    rest, moment = _emit(left, each, values, top, first, CAPPED, STORE, partials is not None)
+    more_rest, more_moment = _emit(right, each, values, top, middle, CAPPED, STORE, partials is not None)
+    if partials is not None:
+        out = partials + (3 * j).to(tl.int64) * count + rows
+        tl.store(out, peak, rows < count)
+        tl.store(out + count, rest + more_rest, rows < count)
+        tl.store(out + count + count, moment + more_moment, rows < count)
 
 
 @triton.jit(
@@ -107,51 +172,33 @@ def score_tiles(
     partials: tl.tensor,
     count: int,
     vocabulary: int,
-    width: int,
     programs: int,
     steepness: float,
     CAPPED: tl.constexpr,
     STORE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    STEPS: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
     """Write `partials` (tiles, 3, count): each tile's peak, and its sums without the target's column.
 
+    Where scores are stored, the peak leaves the target out too; elsewhere it only picks the base, alike either way.
     Without `partials`, `targets` holds the rows' bases, which are known to be safe.
     """
-    row_tiles, column_tiles = tl.cdiv(count, ROWS), tl.cdiv(vocabulary, COLUMNS)
+    call = (ids, gains, targets, count, vocabulary, steepness)
+    row_tiles, all_columns = tl.cdiv(count, hidden.block_shape[0]), tl.cdiv(vocabulary, weight.block_shape[0])
+    column_tiles = all_columns if partials is None else vocabulary // weight.block_shape[0]
     # The epilogue counts tiles for itself, so that the next tile's loads need not wait for it.
     finished = tl.program_id(0) - programs
     for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, programs, flatten=True):
         i, j = _corner(tile, row_tiles, column_tiles, BAND)
-        z = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for step in range(tl.cdiv(width, DEPTH)):
-            z = dot(hidden.load([i * ROWS, step * DEPTH]), weight.load([j * COLUMNS, step * DEPTH]).T, z)
-
+        z = _product(hidden, weight, i, j, STEPS)
         finished += programs
         i, j = _corner(finished, row_tiles, column_tiles, BAND)
-        rows, lanes = i * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
-        gain = tl.load(gains + rows, rows < count, 1.0)
-        base = tl.load(targets + rows, rows < count, 0.0)
-        peak = base
-        remaining = vocabulary - j * COLUMNS
-        if bias is not None:
-            z += floored(tl.load(bias + j * COLUMNS + lanes, lanes < remaining, 0.0))[None, :]
-        if CAPPED:
-            z = tanh(z * steepness)
-        if partials is not None:
-            own = tl.load(ids + rows, rows < count, -1).to(tl.int32) - j * COLUMNS
-            z = tl.where((lanes[None, :] != own[:, None]) & (lanes[None, :] < remaining), z, ABSENT)
-            peak = tl.max(z, 1)
-            base = base_of(peak, floored(base), gain)
-        left, right = _halves(z)
-        top, middle = i * ROWS, j * COLUMNS + COLUMNS // 2
-        rest, moment = _emit(left, base, peak, gain, values, top, j * COLUMNS, CAPPED, STORE)
-        more_rest, more_moment = _emit(right, base, peak, gain, values, top, middle, CAPPED, STORE)
-        if partials is not None:
-            out = partials + (3 * j).to(tl.int64) * count + rows
-            tl.store(out, peak, rows < count)
-            tl.store(out + count, rest + more_rest, rows < count)
-            tl.store(out + count + count, moment + more_moment, rows < count)
+        _epilogue(z, i, j, call, values, bias, partials, CAPPED, STORE, EDGE=False)
+    if partials is not None:
+        # Tiles that reach past the vocabulary need a mask, and get a loop of their own. A branch in the loop above
+        # makes Triton 3.6 misplace its wait for the matmul.
+        edge_tiles = row_tiles * (all_columns - column_tiles)
+        for edge in range(programs - 1 - tl.program_id(0), edge_tiles, programs):
+            z = _product(hidden, weight, edge, column_tiles, STEPS)
+            _epilogue(z, edge, column_tiles, call, values, bias, partials, CAPPED, STORE, EDGE=True)
