@@ -1,6 +1,7 @@
 """A language model's head and its RL loss in one call, without full logits."""
 
 from .engine import Head
+from .integrations.transformers import attach, detach
 from .loss import PolicyLoss
 from .registry import objective
 from .stats import token_stats
@@ -8,4 +9,4 @@ from .step import LogicalStep
 from .tokens import Tokens
 
 __version__ = "0.1.0"
-__all__ = ["Head", "LogicalStep", "PolicyLoss", "Tokens", "objective", "token_stats"]
+__all__ = ["Head", "LogicalStep", "PolicyLoss", "Tokens", "attach", "detach", "objective", "token_stats"]

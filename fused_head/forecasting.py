@@ -7,16 +7,11 @@ import torch
 from torch import Tensor
 
 from .batching import Batcher
-from .engine import Forecast, Stats
+from .engine import Forecast, Notice, Stats
 from .recipe import Recipe
 
-ADVICE = (
-    "This happens when out.logps or out.entropy is differentiated beside out.loss, or when an objective needs more "
-    "than it declares. Put the whole loss in an @objective with the right needs and entropy_gradient."
-)
 
-
-def forecast_of(recipe: Recipe, batcher: Batcher, truncated: bool) -> Forecast:
+def forecast_of(recipe: Recipe, batcher: Batcher, truncated: bool, notice: Notice) -> Forecast:
     logps_only = not recipe.entropy_gradient and not (truncated and recipe.penalties.beta)
     layout, sequences, loops = batcher.layout, batcher.sequences, batcher.loops
     if recipe.needs == "batch" or (sequences is not None and sequences.group is not None):
@@ -25,7 +20,7 @@ def forecast_of(recipe: Recipe, batcher: Batcher, truncated: bool) -> Forecast:
     if sequences is not None and not _known_in_advance(recipe, batcher.given):
         cuts = [cut * loops for cut in sequences.cuts]
     slopes, terms = partial(_slopes, recipe, batcher), partial(_terms, recipe, batcher)
-    return Forecast(slopes, cuts, logps_only, layout.idle * loops, terms, ADVICE)
+    return Forecast(slopes, cuts, logps_only, layout.idle * loops, terms, notice)
 
 
 def _known_in_advance(recipe: Recipe, given: Mapping[str, Tensor | None]) -> bool:

@@ -26,7 +26,7 @@ def as_head(head: HeadLike) -> Head:
 
 
 def read_module(module: Any) -> Head:
-    """The head that the forward of `module`'s class computes."""
+    """The head that the forward of `module`'s class computes, whatever hooks it has."""
     kind = f"{type(module).__module__}.{type(module).__name__}"
     if kind == "peft.tuners.lora.layer.Linear":
         return _lora(module)

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from .batching import Batcher
 from .boundaries import Boundaries
-from .engine import Settings
+from .engine import Notice, Settings
 from .engine.checks import check_number
 from .forecasting import forecast_of
 from .heads import HeadLike
@@ -18,6 +19,11 @@ from .recipe import Recipe, last_loop, take
 from .scoring import Scorer
 from .stats import restored
 from .step import LogicalStep
+
+ADVICE = (
+    "This happens when out.logps or out.entropy is differentiated beside out.loss, or when an objective needs more "
+    "than it declares. Put the whole loss in an @objective with the right needs and entropy_gradient."
+)
 
 
 class PolicyLoss(nn.Module):
@@ -33,11 +39,13 @@ class PolicyLoss(nn.Module):
         check_number("temperature", self._temperature, above=0)
         self._settings, self._reporting = take(Settings, options), take(Reporting, options)
         self._recipe = Recipe.from_options(loss_type, options)
+        self._notice = Notice(ADVICE)
 
     def extra_repr(self) -> str:
         options = {"loss_type": self._recipe.objective.name, **self._options}
         return ", ".join(f"{name}={value!r}" for name, value in options.items())
 
+    @torch.compiler.disable
     def forward(
         self,
         hidden: Tensor,
@@ -88,7 +96,8 @@ class PolicyLoss(nn.Module):
         layout = scorer.layout
         batcher = Batcher(recipe, scorer, given, loop_weights, step, extras or {})
         full_logps = ref_logps is not None and (recipe.penalties.beta != 0 or self._reporting.basic)
-        stats = scorer.stats(forecast_of(recipe, batcher, scorer.truncated), full_logps, recipe.penalties.beta != 0)
+        forecast = forecast_of(recipe, batcher, scorer.truncated, self._notice)
+        stats = scorer.stats(forecast, full_logps, recipe.penalties.beta != 0)
         batch = batcher.batch
         found = recipe.evaluate(batch, stats)
         metrics = measure(recipe, batch, layout.sequences, found, self._reporting.basic)

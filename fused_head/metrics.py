@@ -55,10 +55,7 @@ def measure(recipe: Recipe, batch: Batch, sequences: Sequences, found: Evaluatio
     }
     token_means = {"clip_ratio": (beyond * advantages.sign()).relu()}
     if batch.ref_logps is not None:
-        kl = found.kl
-        token_means["kl"] = (
-            recipe.penalties.kl(found.full_logps, batch.ref_logps, tokens.log_ratio) if kl is None else kl
-        )
+        token_means["kl"] = recipe.kl(tokens, found.full_logps, batch.ref_logps) if found.kl is None else found.kl
     if batch.gen_logps is not None:
         gap = sampler_gap(found.old_logps, batch.gen_logps)
         token_means |= _mismatch(gap, recipe.penalties.kl_estimator)

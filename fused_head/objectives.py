@@ -101,6 +101,13 @@ class Cispo:
         return -tokens.ratio.detach().clamp(max=self.epsilon_high) * tokens.advantages * tokens.logps
 
 
+class AnyCapCispo(Cispo):
+    """CISPO as Liger and TRL have it, which take a cap below 1."""
+
+    def __post_init__(self) -> None:
+        check_number("epsilon_high", self.epsilon_high, least=0)
+
+
 @register("sapo", "sequence_mean")
 @dataclass(frozen=True)
 class Sapo:

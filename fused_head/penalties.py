@@ -32,10 +32,9 @@ class Penalties:
         check_flag("use_bias_correction_kl", self.use_bias_correction_kl)
         check_number("entropy_coef", self.entropy_coef)
 
-    def kl(self, logps: Tensor, ref_logps: Tensor, log_ratio: Tensor) -> Tensor:
-        """The factor is each token's own ratio, at either importance sampling level."""
+    def kl(self, logps: Tensor, ref_logps: Tensor, ratio: Tensor) -> Tensor:
         estimate = ESTIMATORS[self.kl_estimator](ref_logps - logps)
-        return estimate * ratio_of(log_ratio) if self.use_bias_correction_kl else estimate
+        return estimate * ratio if self.use_bias_correction_kl else estimate
 
     def kl_slope_terms(self, logps: Tensor, ref_logps: Tensor, log_ratio: Tensor) -> Tensor:
         """A bound on the terms of the penalty's slope, which cancel when the policies are close."""

@@ -119,12 +119,18 @@ class Recipe:
 
         each, kl = policy, None
         if self.penalties.beta and batch.ref_logps is not None:
-            kl = self.penalties.kl(full_logps, batch.ref_logps, log_ratio)
+            kl = self.kl(tokens, full_logps, batch.ref_logps)
             each = each.add(kl, alpha=self.penalties.beta)
         loss = (batch.shares * each).sum()
         if self.penalties.entropy_coef:
             loss = loss - self.penalties.entropy_coef / batch.counts.tokens * _entropy_sum(entropy, selected)
         return Evaluation(loss, tokens, policy, old_logps, full_logps, correction, kl)
+
+    def kl(self, tokens: Tokens, full_logps: Tensor, ref_logps: Tensor) -> Tensor:
+        """The factor is each token's own ratio, at either importance sampling level."""
+        return self.penalties.kl(
+            full_logps, ref_logps, tokens.ratio if self.level == "token" else ratio_of(tokens.log_ratio)
+        )
 
     def _checked(self, result: object, logps: Tensor) -> Tensor:
         if not isinstance(result, Tensor) or result.shape != logps.shape:

@@ -92,7 +92,7 @@ def find(loss_type: str | Callable[..., Any]) -> Objective:
         check_choice("loss_type", loss_type, _OBJECTIVES)
         return _OBJECTIVES[loss_type]
     for each in reversed(_OBJECTIVES.values()):
-        if each.definition is loss_type:
+        if each.definition is loss_type and not each.built_in:
             return each
     raise TypeError(
         f"loss_type={loss_type!r} is neither a name nor a function or class under @objective; pass one of "

@@ -8,7 +8,7 @@ from einops import rearrange
 from torch import Tensor
 
 from .boundaries import Boundaries
-from .engine import Forecast, Settings, Shard, Stats, beside_support, head_stats, pose, support_stats
+from .engine import Forecast, Settings, Shard, Stats, beside_support, head_stats, pose, ranked_stats, support_stats
 from .engine.checks import check_integers, check_number, check_tensor
 from .heads import HeadLike, as_head
 from .layout import Layout
@@ -25,12 +25,12 @@ class Scorer:
         head: HeadLike,
         token_ids: Tensor,
         *,
-        mask: Tensor | None,
-        cu_seqlens: Boundaries | None,
-        segment_ids: Tensor | None,
-        temperature: float | Tensor,
-        support_ids: Tensor | None,
         settings: Settings,
+        mask: Tensor | None,
+        temperature: float | Tensor,
+        cu_seqlens: Boundaries | None = None,
+        segment_ids: Tensor | None = None,
+        support_ids: Tensor | None = None,
         sequence_group: dist.ProcessGroup | None = None,
         stakes: Tensor | None = None,
         looped: bool = False,
@@ -62,6 +62,10 @@ class Scorer:
         setup = beside_support(self._inputs, self._setup, self._support.shape[1])
         with torch.set_grad_enabled(full_gradient and torch.is_grad_enabled()):
             return kept._replace(full_logps=head_stats(self._inputs, setup, _of_full_logps(forecast, kept)).logps)
+
+    def ranked_stats(self, forecast: Forecast) -> tuple[Stats, Tensor]:
+        """The statistics over the whole vocabulary, and whether each target is the likeliest token."""
+        return ranked_stats(self._inputs, self._setup, forecast)
 
     def _rows(self, hidden: Tensor, looped: bool) -> tuple[Tensor, int]:
         """The live rows, and a bound on the bytes that copies of `hidden` take on the way there and back."""

@@ -1,7 +1,6 @@
 """Per-token log-probs and entropy, for old and reference policies and for a loss that the caller writes."""
 
-from dataclasses import dataclass
-
+import torch
 from torch import Tensor
 
 from .boundaries import Boundaries
@@ -9,18 +8,11 @@ from .engine import Forecast, Settings, Stats
 from .engine.checks import check_flag
 from .heads import HeadLike
 from .layout import Layout
+from .output import TokenStats
 from .scoring import Scorer
 
 
-@dataclass
-class TokenStats:
-    """Differentiable, in the shape of `token_ids`, and 0 where masked. What was not asked for is None."""
-
-    logps: Tensor
-    entropy: Tensor | None
-    full_logps: Tensor | None
-
-
+@torch.compiler.disable
 def token_stats(
     hidden: Tensor,
     head: HeadLike,

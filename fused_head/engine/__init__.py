@@ -1,7 +1,7 @@
 """Per-token statistics of a head's softmax, and their gradients. Nothing here knows an objective."""
 
-from .autograd import head_stats
-from .forecast import Forecast
+from .autograd import head_stats, ranked_stats
+from .forecast import Forecast, Notice
 from .head import Head, LowRankHead
 from .plan import beside_support
 from .problem import pose
@@ -14,11 +14,13 @@ __all__ = [
     "Forecast",
     "Head",
     "LowRankHead",
+    "Notice",
     "Settings",
     "Shard",
     "Stats",
     "beside_support",
     "head_stats",
     "pose",
+    "ranked_stats",
     "support_stats",
 ]

@@ -1,6 +1,5 @@
 """The one autograd function: it picks a schedule, and checks that the work done ahead fits the slopes that arrive."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,12 +23,24 @@ WORTH_GATHERING = 0.95
 
 def head_stats(inputs: Inputs, setup: Setup, forecast: Forecast) -> Stats:
     """Each row's differentiable statistics. `full_logps` is None unless the softmax is truncated."""
+    return Stats(*_HeadStats.apply(_call_for(inputs, setup, forecast), *inputs))
+
+
+def ranked_stats(inputs: Inputs, setup: Setup, forecast: Forecast) -> tuple[Stats, Tensor]:
+    """`head_stats`, and whether each row's target has its best score."""
+    call = _call_for(inputs, setup, forecast)
+    stats = Stats(*_HeadStats.apply(call, *inputs))
+    softmax = Softmax(*call.record.softmax.unbind())
+    return stats, softmax.target >= softmax.peak
+
+
+def _call_for(inputs: Inputs, setup: Setup, forecast: Forecast) -> "_Call":
     tracked = torch.is_grad_enabled()
     dtypes = [each.dtype if tracked and each is not None and each.requires_grad else None for each in inputs[:3]]
     if dtypes[0] and setup.shard.group is not None:
         # The ranks' parts of dX cancel, so they are added before they are rounded.
         dtypes[0] = inputs.gain.dtype
-    return Stats(*_HeadStats.apply(_Call(setup, forecast, Wanted(*dtypes)), *inputs))
+    return _Call(setup, forecast, Wanted(*dtypes))
 
 
 def refuse_second_derivative() -> None:
@@ -98,12 +109,8 @@ class _Call:
         return self._missed(slopes)
 
     def _missed(self, slopes: Stats) -> Gradients | None:
-        if self.forecast.slopes and slopes.logps.isfinite().all():
-            warnings.warn(
-                "fused_head is recomputing the logits, because the gradient that reached it is no multiple of the "
-                f"one it forecast. The result is right, but takes up to twice as long. {self.forecast.advice}",
-                stacklevel=1,
-            )
+        if self.forecast.notice and slopes.logps.isfinite().all():
+            self.forecast.notice.give()
         return None
 
     def from_block(self, inputs: Inputs, slopes: Stats) -> Gradients | None:
@@ -179,6 +186,9 @@ class _HeadStats(torch.autograd.Function):
     def backward(ctx: Any, logps: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         call, inputs = ctx.call, Inputs(*ctx.saved_tensors)
+        if call.forecast.logps_only:
+            # A term with a coefficient of 0 should not cost the work that was done ahead.
+            others = tuple(each if each is not None and each.any() else None for each in others)
         slopes = Stats(torch.zeros_like(inputs.gain) if logps is None else logps, *others)
         hidden, weight, bias = (
             call.from_ahead(slopes) or call.from_block(inputs, slopes) or call.from_inputs(inputs, slopes)

@@ -1,5 +1,6 @@
 """A caller's forecast of the slopes that the backward pass will bring, and the check of it."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -13,6 +14,23 @@ from .softmax import Stats
 ROUNDINGS = 16
 
 
+@dataclass
+class Notice:
+    """Tells the user, once, why a loss is slower than it could be."""
+
+    advice: str
+    given: bool = False
+
+    def give(self) -> None:
+        if not self.given:
+            self.given = True
+            warnings.warn(
+                "fused_head is recomputing the logits, because it could not forecast the gradient that reached it. "
+                f"The result is right, but takes up to twice as long. {self.advice}",
+                stacklevel=1,
+            )
+
+
 @dataclass(frozen=True)
 class Forecast:
     """Lets the forward pass accumulate gradients. A wrong forecast costs time, never a wrong result.
@@ -22,7 +40,7 @@ class Forecast:
     logps_only: whether the log-probs alone will have slopes, which spares a pass over each chunk.
     idle: how many rows, at the end, will have no slope at all.
     terms: from all rows' statistics to the summed magnitudes of the terms of each log-prob's slope, which may cancel.
-    advice: what the warning tells the user when the forecast misses.
+    notice: what is given when the forecast misses.
     """
 
     slopes: Callable[[slice, Stats], Stats] | None = None
@@ -30,7 +48,7 @@ class Forecast:
     logps_only: bool = True
     idle: int = 0
     terms: Callable[[Stats], Tensor] | None = None
-    advice: str = ""
+    notice: Notice | None = None
 
 
 class Comparison:

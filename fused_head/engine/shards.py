@@ -50,11 +50,12 @@ class Shard(NamedTuple):
         """The whole vocabulary's softmax, from each rank's."""
         if self.group is None:
             return own
-        bases, rests, moments = _gather(torch.stack([own.base, own.rest, own.moment]), self.group).unbind(1)
+        sums = torch.stack([own.base, own.peak, own.rest, own.moment])
+        bases, peaks, rests, moments = _gather(sums, self.group).unbind(1)
         base = bases.amax(0)
         drop = (gain * (bases - base)).clamp(min=-1e4)
         rest, moment = (drop.exp() * torch.stack([rests, moments + drop * rests])).sum(1)
-        return Softmax.from_sums(own.target, base, rest, moment, gain)
+        return Softmax.from_sums(own.target, base, peaks.amax(0), rest, moment, gain)
 
 
 def _gather(values: Tensor, group: dist.ProcessGroup) -> Tensor:

@@ -27,6 +27,7 @@ class Softmax(NamedTuple):
 
     target: Tensor  # the target's score
     base: Tensor  # the target's score too, unless exp(u) could then overflow
+    peak: Tensor  # the best score, which may leave the target out
     rest: Tensor  # the sum of exp(u) over all but the target: leaving it out keeps 1 - p exact as p nears 1
     moment: Tensor  # the sum of exp(u) * u over the same
     total: Tensor  # `rest` with the target
@@ -35,12 +36,14 @@ class Softmax(NamedTuple):
     entropy: Tensor
 
     @classmethod
-    def from_sums(cls, target: Tensor, base: Tensor, rest: Tensor, moment: Tensor, gain: Tensor) -> "Softmax":
+    def from_sums(
+        cls, target: Tensor, base: Tensor, peak: Tensor, rest: Tensor, moment: Tensor, gain: Tensor
+    ) -> "Softmax":
         own = gain * (target - base)
         total = rest + own.exp()
         log_total = torch.where(own == 0, rest.log1p(), total.log())
         mean = (moment + own.exp() * own.nan_to_num(math.nan)) / total
-        return cls(target, base, rest, moment, total, mean, own - log_total, log_total - mean)
+        return cls(target, base, peak, rest, moment, total, mean, own - log_total, log_total - mean)
 
 
 class Coefficients(NamedTuple):

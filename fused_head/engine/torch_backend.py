@@ -148,4 +148,4 @@ def _softmax(scores: Tensor, rows: Rows, target: Tensor, base: Tensor, cutoff: T
         if cutoff is not None:
             terms *= scores[at] >= cutoff[at, None]
         sums[0, at], sums[1, at] = terms.sum(1), u.mul_(terms).sum(1)
-    return Softmax.from_sums(target, base, sums[0], sums[1], rows.gain)
+    return Softmax.from_sums(target, base, base, sums[0], sums[1], rows.gain)

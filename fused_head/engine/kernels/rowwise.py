@@ -17,7 +17,7 @@ def merge_tiles(
     ROWS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    """Write `out` (8, count), the fields of a `Softmax`. The order of a row's sums depends on `tiles` alone."""
+    """Write `out` (9, count), the fields of a `Softmax`. The order of a row's sums depends on `tiles` alone."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = rows < count
     gain, target = tl.load(gains + rows, live, 1.0), tl.load(targets + rows, live, 0.0)
@@ -27,7 +27,8 @@ def merge_tiles(
     for first in range(0, tiles, TILES):
         at = partials + 3 * (first + lanes) * count + rows[None, :]
         peaks = tl.maximum(peaks, tl.load(at, (first + lanes < tiles) & live[None, :], ABSENT))
-    base = base_of(tl.max(peaks, 0), floored(target), gain)
+    peak = tl.max(peaks, 0)
+    base = base_of(peak, floored(target), gain)
 
     rests, moments = tl.zeros((TILES, ROWS), tl.float32), tl.zeros((TILES, ROWS), tl.float32)
     for first in range(0, tiles, TILES):
@@ -47,8 +48,8 @@ def merge_tiles(
     log_total *= tl.where((own == 0) & (total != 1), rest / (total - 1), 1.0)
     mean = (moment + tl.exp(own) * floored(own)) / total
     entropy = log_total - mean
-    fields = (target, base, rest, moment, total, mean, own - log_total, tl.where(entropy < 0, 0.0, entropy))
-    for field in tl.static_range(8):
+    fields = (target, base, peak, rest, moment, total, mean, own - log_total, tl.where(entropy < 0, 0.0, entropy))
+    for field in tl.static_range(9):
         tl.store(out + field * count + rows, fields[field], live)
 
 

@@ -1,0 +1,1 @@
+"""Adapters for other libraries. Importing this package loads none of them."""
