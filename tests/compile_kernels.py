@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -58,7 +59,18 @@ def resources(kernel):
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return dict(name=kernel.name, shared=kernel.metadata.shared, registers=registers, stack=stack)
+    shared = kernel.metadata.shared
+    return dict(name=kernel.name, shared=shared, registers=registers, stack=stack, serialised=serialised(kernel))
+
+
+def serialised(kernel):
+    """Whether ptxas gave up overlapping Hopper's matmul instructions, which it reports and Triton hides."""
+    if "wgmma" not in kernel.asm["ptx"]:
+        return False
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+        return "serialized" in subprocess.check_output(command, cwd=folder, stderr=subprocess.STDOUT, text=True)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ RULES = pytest.mark.parametrize("rule", [dict(top_k=5), dict(top_p=0.9), dict(to
 
 
 def small(dtype=torch.float32, **options):
-    return make_case(dtype, shape=(2, 6), **{"vocabulary": 1100} | options)
+    return make_case(dtype, shape=(2, 6 if DEVICE == "cuda" else 3), **{"vocabulary": 1100} | options)
 
 
 def support_of(case, size=6):

@@ -1,0 +1,142 @@
+"""What only a GPU shows: huge indices, streams, leaks, running out of memory, and waiting for the device."""
+
+import gc
+import warnings
+
+import pytest
+import torch
+
+from fused_head import PolicyLoss, token_stats
+
+from .cases import assert_same_bits, check_loss, check_stats, make_case, our_loss, relative_error
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("options", [{}, dict(entropy_coef=0.1), dict(top_entropy_quantile=1 - 1e-9)], ids=str)
+def test_many_tiles(dtype, options):
+    case = make_case(dtype, shape=(5, 477), width=1100, vocabulary=50_257)
+    check_loss(case, "sapo", case.rollout("old"), scale=1024.0, chunk_size=1000, **options)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1024])
+def test_slabs_in_the_memory_of_the_weight_s_gradient(chunk_size):
+    check_stats(
+        make_case(torch.bfloat16, (4, 600), width=512, vocabulary=40_001), chunk_size=chunk_size, max_workspace=2**25
+    )
+
+
+@pytest.mark.parametrize(
+    ("count", "width", "vocabulary", "chunk_size"),
+    [
+        (16_384, 64, 151_936, 16_384),
+        (300, 2304, 2**20, 128),
+        (300, 16_384, 4000, 128),
+        (70_000, 64, 5000, None),
+        (2**20, 64, 1000, None),
+    ],
+    ids=["chunk x V past 2^31", "V x H past 2^31", "H of 16,384", "one long sequence", "a million tokens"],
+)
+@pytest.mark.parametrize("kind", ["dapo", "kl_cov"])
+def test_the_last_rows_are_right(kind, count, width, vocabulary, chunk_size):
+    torch.manual_seed(0)
+    hidden = (2 * torch.randn(1, count, width, device="cuda", dtype=torch.bfloat16)).requires_grad_()
+    weight = torch.randn(vocabulary, width, device="cuda", dtype=torch.bfloat16).div_(width**0.5).requires_grad_()
+    ids, last = torch.randint(vocabulary - 100, vocabulary, (1, count), device="cuda"), slice(-64, None)
+    # The earlier tokens are worked on like any others, but leave no trace in the gradient.
+    advantages = torch.full((1, count), 1e-20, device="cuda")
+    advantages[:, last] = count
+    out = PolicyLoss(kind, chunk_size=chunk_size)(hidden, weight, ids, advantages=advantages)
+    out.loss.backward()
+
+    rows = hidden[0, last].detach().double()
+    logits = torch.cat([rows @ part.double().T for part in weight.detach().split(2**15)], 1).requires_grad_()
+    exact = logits.log_softmax(1).gather(1, ids[0, last, None])[:, 0]
+    exact.sum().neg().backward()
+    d_rows = sum(a @ b.double() for a, b in zip(logits.grad.split(2**15, 1), weight.detach().split(2**15), strict=True))
+    assert (out.logps[0, last] - exact).abs().max() < 2e-4
+    assert relative_error(hidden.grad[0, last], d_rows) < 3.5e-3
+    assert relative_error(weight.grad[-1000:], logits.grad[:, -1000:].T @ rows) < 3.5e-3
+    del hidden, weight, out, logits
+    torch.cuda.empty_cache()
+
+
+def test_a_side_stream(backend):
+    case = make_case(torch.bfloat16, shape=(4, 300), vocabulary=5000)
+    inputs = case.rollout("old")
+    expected, stream = our_loss(case, "grpo", inputs, backend=backend, chunk_size=256), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        found = our_loss(case, "grpo", inputs, backend=backend, chunk_size=256)
+    stream.synchronize()
+    assert_same_bits(found, expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_gpu_that_is_not_the_current_one(backend):
+    case = make_case(torch.bfloat16)
+    with torch.cuda.device(1):
+        case = case.but(**{name: each.to("cuda:0") for name, each in vars(case).items() if torch.is_tensor(each)})
+        hidden, weight, _ = case.leaves()
+        found = torch.autograd.grad(token_stats(hidden, weight, case.ids, backend=backend).logps.sum(), weight)
+    assert torch.equal(
+        found[0], torch.autograd.grad(token_stats(hidden, weight, case.ids, backend=backend).logps.sum(), weight)[0]
+    )
+
+
+def test_tensors_on_two_devices():
+    case = make_case()
+    with pytest.raises(ValueError, match="head is on cpu, but the rest of the batch is on cuda:0"):
+        token_stats(case.hidden, case.weight.cpu(), case.ids)
+
+
+def test_a_thousand_calls_leak_nothing():
+    case, loss_fn = (
+        make_case(torch.bfloat16, shape=(2, 600), vocabulary=1000),
+        PolicyLoss("cross_entropy", chunk_size=512),
+    )
+    hidden, weight, _ = case.leaves()
+
+    def call(length):
+        loss = loss_fn(hidden[:, :length], weight, case.ids[:, :length]).loss
+        # Some graphs are dropped unused.
+        if length % 7:
+            loss.backward()
+
+    call(600)
+    gc.collect()
+    gc.disable()
+    try:
+        before = torch.cuda.memory_allocated()
+        for index in range(1000):
+            call(1 + index * 37 % 600)
+        assert torch.cuda.memory_allocated() == before
+    finally:
+        gc.enable()
+
+
+def test_the_call_after_running_out_of_memory_works():
+    case = make_case(torch.bfloat16)
+    before = our_loss(case, "grpo", case.rollout())
+    hidden = torch.zeros(2**20, 8, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    with pytest.raises(torch.OutOfMemoryError):
+        token_stats(hidden, hidden.detach(), hidden[:, 0].long(), chunk_size=2**20)
+    assert_same_bits(our_loss(case, "grpo", case.rollout()), before)
+
+
+def test_neither_metrics_nor_chunks_add_a_wait_for_the_device():
+    case = make_case(torch.bfloat16)
+    inputs = case.rollout("old", "ref", "gen")
+
+    def waits(**options):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                our_loss(case, "gspo", inputs, beta=0.1, **options)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(each.message) for each in caught)
+
+    assert 0 < waits(metrics="none", chunk_size=20) == waits(metrics="basic", chunk_size=9) <= 2

@@ -1,0 +1,25 @@
+"""The kernels compile for each architecture within its shared memory, once for all lengths. No GPU is needed."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+KERNELS = {
+    *("target_scores", "score_tiles", "merge_tiles", "settle_exponentials", "scores_to_gradient", "scale_rows"),
+    *("truncate_rows", "picked_scores", "weighted_rows"),
+}
+
+
+@pytest.mark.parametrize("architecture", SHARED_KIB)
+def test_kernels_compile(architecture):
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "tests.compile_kernels", str(architecture)]
+    report = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
+    assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
+    assert report["recompiled"] == 0
+    for kernel in report["kernels"]:
+        assert kernel["shared"] <= 1024 * SHARED_KIB[architecture] and not kernel["serialised"], kernel

@@ -1,0 +1,109 @@
+"""However a step is split, it is the same step."""
+
+import pytest
+import torch
+
+from fused_head import LogicalStep, PolicyLoss
+
+from .cases import DEVICE, make_case
+
+CASE = make_case(torch.float64, shape=(6, 8), vocabulary=50)
+CASE.mask[0], CASE.mask[1], CASE.mask[4] = torch.arange(8) < 1, torch.arange(8) < 7, False
+INPUTS = CASE.rollout("old", "ref", "gen") | dict(mask=CASE.mask)
+OPTIONS = dict(beta=0.1, entropy_coef=0.05, chunk_size=8)
+KINDS = "grpo dapo dr_grpo cispo sapo gspo gspo_token luspo vespo gmpo reinforce".split()
+
+
+def update(loss_fn, pieces, packed=False, group=None):
+    """The loss, gradients and metrics of the samples in `pieces`."""
+    hidden, weight, _ = CASE.leaves()
+
+    def part(tensor, piece):
+        return tensor[piece].flatten(0, 1) if packed and tensor.dim() > 1 else tensor[piece]
+
+    bounds = [list(range(0, 8 * len(piece) + 1, 8)) if packed else None for piece in pieces]
+    masks = [part(CASE.mask, piece) for piece in pieces]
+    step = LogicalStep.from_masks(masks, cu_seqlens=bounds if packed else None, group=group)
+    outs = []
+    for piece, cu_seqlens in zip(pieces, bounds, strict=True):
+        inputs = {name: part(each, piece) for name, each in INPUTS.items()}
+        outs.append(
+            loss_fn(part(hidden, piece), weight, part(CASE.ids, piece), cu_seqlens=cu_seqlens, step=step, **inputs)
+        )
+        outs[-1].loss.backward()
+    loss = sum(out.loss.detach() for out in outs)
+    return loss, hidden.grad, weight.grad, step.merge_metrics([out.metrics for out in outs])
+
+
+def single_batch(loss_fn):
+    hidden, weight, _ = CASE.leaves()
+    out = loss_fn(hidden, weight, CASE.ids, **INPUTS)
+    out.loss.backward()
+    return out.loss.detach(), hidden.grad, weight.grad, out.metrics
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
+def test_any_split_is_the_single_batch(kind, packed):
+    extra = dict(max_completion_length=8) if kind == "dr_grpo" else {}
+    loss_fn = PolicyLoss(
+        kind, rollout_correction="sequence_truncate", off_policy_mask_threshold=0.0, **OPTIONS, **extra
+    )
+    found = update(loss_fn, [[0], [5, 1, 3], [4], [2]], packed)
+    torch.testing.assert_close(found, single_batch(loss_fn), rtol=1e-11, atol=1e-14)
+
+
+def test_bnpo_is_the_mean_of_its_micro_batches_means():
+    loss_fn, pieces = PolicyLoss("bnpo"), [[0, 1], [2, 3, 5]]
+    alone = [update(loss_fn, [piece])[0] for piece in pieces]
+    torch.testing.assert_close(update(loss_fn, pieces)[0], sum(alone) / 2)
+
+
+def test_adapters_apply_each_factor_once():
+    step = LogicalStep.from_masks([CASE.mask] * 3)
+    out = PolicyLoss()(CASE.hidden, CASE.weight, CASE.ids, step=step, **INPUTS)
+    assert step.scaled_loss(out) == step.scaled_loss(out, ranks=True) == out.loss
+    assert step.scaled_loss(out, micro_batches=True, loss_scale=8.0) == 24 * out.loss
+    with pytest.raises(TypeError, match="only once"):
+        step.scaled_loss(step.scaled_loss(out, loss_scale=8.0))
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_plan_keeps_prompts_together_under_the_budget(padded):
+    lengths = {100 + 3 * index: 1 + index * 7 % 11 for index in range(24)}
+    prompts = {index: f"prompt {index % 8}" for index in lengths}
+    plan = LogicalStep.plan(lengths, 70, prompt_ids=prompts, padded=padded)
+    assert sorted(index for batch in plan for index in batch) == list(lengths) and len(plan) <= 4
+    for batch in plan:
+        sizes = [lengths[index] for index in batch]
+        assert (max(sizes) * len(sizes) if padded else sum(sizes)) <= 70
+        assert len(batch) == 3 * len({prompts[index] for index in batch})
+    with pytest.raises(ValueError, match="max_tokens is 12; raise it"):
+        LogicalStep.plan(lengths, 12, prompt_ids=prompts)
+
+
+@pytest.mark.parametrize("scale", [False, True])
+def test_group_advantages_in_any_order(scale):
+    rewards, order = CASE.noise(0, (3, 4)).double(), torch.randperm(12, generator=torch.Generator().manual_seed(0))
+    rewards[1] = 0.1
+    expected = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4 if scale else 1)
+    prompts = torch.tensor([70, 3, 12], device=DEVICE).repeat_interleave(4)[order]
+    found = LogicalStep.group_advantages(rewards.flatten()[order], prompts, scale=scale)
+    torch.testing.assert_close(found, expected.flatten()[order])
+    assert not found[prompts == 3].any()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: LogicalStep.from_masks(CASE.mask), r"pass \[mask\]"),
+        (lambda: LogicalStep.from_masks([CASE.mask * 2]), "other than 0 and 1"),
+        (lambda: LogicalStep.from_masks([CASE.mask], cu_seqlens=[]), "an entry for each"),
+        (lambda: LogicalStep.group_advantages(torch.tensor([1.0, torch.nan]), [0, 0]), "rewards holds nan"),
+        (lambda: LogicalStep.group_advantages(torch.ones(3), [0, 0]), "give one for each"),
+        (lambda: LogicalStep.from_masks([CASE.mask]).merge_metrics([]), "one for each micro-batch"),
+    ],
+)
+def test_bad_steps(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()

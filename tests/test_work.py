@@ -1,0 +1,179 @@
+"""How many matmuls a call does, and how much memory it takes. Nothing here is timed."""
+
+import re
+import weakref
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from fused_head import Head, PolicyLoss, token_stats
+from fused_head.engine.torch_backend import TorchBackend
+
+from .cases import DEVICE, check_loss, make_case
+
+# Vectors of length N are not workspace. This many float32 ones cover the loss, its graph and its metrics.
+VECTORS = 100
+
+
+@pytest.fixture
+def matmuls(backend, monkeypatch):
+    """The sizes of the products that the back end forms."""
+    if backend == "triton":
+        from fused_head.engine.triton_backend import TritonBackend
+    kind, name = (TritonBackend, "_score") if backend == "triton" else (TorchBackend, "_scores")
+    sizes, score, matmul = [], getattr(kind, name), kind.matmul
+
+    def counted_score(self, rows, columns, *others, **keywords):
+        sizes.append(len(getattr(rows, "hidden", rows)) * self.weight[columns].numel())
+        return score(self, rows, columns, *others, **keywords)
+
+    def counted_matmul(a, b, out, add):
+        sizes.append(a.numel() * b.shape[1])
+        matmul(a, b, out, add)
+
+    monkeypatch.setattr(kind, name, counted_score)
+    monkeypatch.setattr(kind, "matmul", staticmethod(counted_matmul))
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "options", "count"),
+    [
+        ("grpo", ("old",), {}, 3),
+        ("sapo", ("old", "ref"), dict(beta=0.1, entropy_coef=0.1), 3),
+        ("gspo", ("old",), dict(epsilon_low=9, epsilon_high=9), 3),
+        ("gspo", (), dict(chunk_size=5), 3),
+        ("gspo", ("old",), dict(chunk_size=5, epsilon_low=9, epsilon_high=9), 4),
+        ("kl_cov", ("old",), {}, 4),
+        ("kl_cov", ("old",), dict(chunk_size=None), 3),
+        ("kl_cov", ("old",), dict(frozen="weight"), 2),
+        ("grpo", (), dict(frozen="hidden"), 2),
+        ("grpo", (), dict(frozen="both"), 1),
+        ("grpo", (), dict(idle=True), 2),
+    ],
+    ids=str,
+)
+def test_matmuls_for_each_live_token(backend, matmuls, kind, given, options, count):
+    case, options = make_case(shape=(4, 12), vocabulary=50), {"chunk_size": 8} | options
+    mask, frozen = torch.arange(12, device=DEVICE).expand(4, 12) % 3 > 0, options.pop("frozen", None)
+    hidden = case.hidden.requires_grad_(frozen in (None, "weight"))
+    weight = case.weight.requires_grad_(frozen in (None, "hidden"))
+    inputs = case.but(mask=mask).rollout(*given)
+    if options.pop("idle", False):
+        inputs["advantages"][::2] = 0
+    loss = PolicyLoss(kind, backend=backend, **options)(hidden, weight, case.ids, mask=mask, **inputs).loss
+    if frozen != "both":
+        loss.backward()
+    assert sum(matmuls) == count * mask.sum() * weight.numel()
+
+
+class _Allocations(TorchDispatchMode):
+    """The CPU's allocator keeps no count, so this follows every storage that an operator returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = {}, 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        given = {each.untyped_storage().data_ptr() for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)}
+        for storage in (each.untyped_storage() for each in tree_leaves(result) if torch.is_tensor(each)):
+            if storage.data_ptr() not in given and storage.data_ptr() not in self.live:
+                self.live[storage.data_ptr()] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, storage.data_ptr(), None)
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+@contextmanager
+def peak_bytes():
+    found = []
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        yield found
+        found.append(torch.cuda.max_memory_allocated() - before)
+    else:
+        with _Allocations() as allocations:
+            yield found
+        found.append(allocations.peak)
+
+
+def workspace(case, kind="grpo", frozen=False, support=False, **options):
+    hidden, weight, bias = case.leaves()
+    inputs = case.rollout("old", "ref") | ({"support_ids": case.ids[..., None].expand(-1, -1, 4)} if support else {})
+    head, loss_fn = Head(weight.requires_grad_(not frozen), bias=bias), PolicyLoss(kind, **options)
+    with peak_bytes() as peak:
+        loss_fn(hidden, head, case.ids, mask=case.mask, **inputs).loss.backward()
+    gradients = sum(each.grad.nbytes for each in (hidden, weight, bias) if each is not None and each.grad is not None)
+    return peak[0] - gradients - VECTORS * 4 * case.ids.numel()
+
+
+@pytest.fixture
+def real_backend(backend):
+    if backend == "triton" and DEVICE != "cuda":
+        pytest.skip("the interpreter is too slow for sizes at which memory shows")
+    # cuBLAS takes a workspace of its own on its first use in a thread.
+    workspace(make_case(torch.bfloat16), backend=backend, chunk_size=8)
+    return backend
+
+
+@pytest.mark.parametrize("kind", ["grpo", "kl_cov"])
+def test_memory_has_no_term_of_tokens_times_vocabulary(real_backend, kind):
+    cases = (make_case(torch.bfloat16, (count, 128), width=32, vocabulary=4096) for count in (2, 16))
+    small, large = (workspace(case, kind, backend=real_backend, chunk_size=64) for case in cases)
+    assert large - small < 14 * 128 * 32 * 4 * 3
+
+
+def test_a_frozen_head_has_no_buffer_of_its_size(real_backend):
+    case = make_case(shape=(2, 16), width=512, vocabulary=16_384)
+    assert workspace(case, frozen=True, backend=real_backend, chunk_size=8) < case.weight.nbytes / 4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, dict(entropy_coef=0.1), dict(frozen=True), dict(top_p=0.9, beta=0.1), dict(support=True), dict(kind="kl_cov")]
+    + [dict(support=True, beta=0.1)],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float16, torch.float32] if DEVICE == "cuda" else [torch.bfloat16], ids=str
+)
+def test_max_workspace_is_never_exceeded(real_backend, dtype, options):
+    size = (
+        dict(shape=(8, 512), width=512, vocabulary=30_001)
+        if DEVICE == "cuda"
+        else dict(shape=(4, 128), vocabulary=2001)
+    )
+    case, options = make_case(dtype, bias=True, **size), options | dict(backend=real_backend)
+    least = 1
+    # A kept set and the KL term's whole vocabulary are two passes, and each names its own need.
+    for _ in range(1 + ("support" in options and "beta" in options)):
+        with pytest.raises(ValueError, match="the least that works") as refusal:
+            workspace(case, max_workspace=least, **options)
+        least = int(re.search(r"is (\d+) bytes", str(refusal.value))[1])
+    with pytest.raises(ValueError, match="the least that works"):
+        workspace(case, max_workspace=least - 1, **options)
+    for budget in (least, int(1.5 * least), 3 * least, 8 * least):
+        assert workspace(case, max_workspace=budget, **options) <= budget
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("entropy_coef", [0, 0.1])
+def test_the_least_workspace_is_right_too(backend, dtype, entropy_coef):
+    case = make_case(dtype, shape=(2, 12), width=72, vocabulary=1300, bias=True)
+    inputs, options = case.rollout("old"), dict(backend=backend, entropy_coef=entropy_coef)
+    with pytest.raises(ValueError, match="the least that works") as refusal:
+        check_loss(case, "sapo", inputs, max_workspace=1, **options)
+    check_loss(case, "sapo", inputs, max_workspace=int(re.search(r"is (\d+) bytes", str(refusal.value))[1]), **options)
+
+
+def test_kept_sets_read_no_other_row_of_the_weight(backend):
+    case = make_case(vocabulary=60)
+    case.weight[50:] = torch.nan
+    ids = case.ids % 50
+    support = torch.stack([ids, (ids + 1) % 50], -1)
+    assert token_stats(case.hidden, case.weight, ids, support_ids=support, backend=backend).logps.isfinite().all()
