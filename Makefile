@@ -11,7 +11,7 @@ demo: .venv/demo.ready
 	$(BIN)/python docs/examples/demo.py
 
 test: .venv/dev.ready
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -p no:benchmark $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup -p no:benchmark $(ARGS)
 
 lint: .venv/dev.ready
 	$(BIN)/ruff check .

@@ -25,7 +25,7 @@ def floors(workload):
     return [lambda size=size: floor(size) for size in sizes]
 
 
-def _step(job, forward):
+def step_of(job, forward):
     """`forward` takes the hidden states and the weight, and returns the loss and the log-probs."""
     data, problem = data_for(job.workload), problem_for(job)
     hidden = problem.hidden.detach().requires_grad_(job.mode != "score")
@@ -41,7 +41,7 @@ def _step(job, forward):
     return step
 
 
-def _under_own_loss(job, logps_of):
+def under_own_loss(job, logps_of):
     """A step for a kernel that gives log-probs, with off-policy GRPO in plain PyTorch on top."""
     data, inputs = data_for(job.workload), problem_for(job).inputs
     shares = data.mask / data.mask.sum(1, keepdim=True) / len(data.mask)
@@ -52,7 +52,7 @@ def _under_own_loss(job, logps_of):
         ratio = (logps - inputs["old_logps"]).exp()
         return -(torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages) * shares).sum(), logps
 
-    return _step(job, forward)
+    return step_of(job, forward)
 
 
 def policy_loss(job):
@@ -63,44 +63,8 @@ def policy_loss(job):
         out = loss_fn(hidden, fused_head.Head(weight, softcap=data.softcap), data.ids, mask=data.mask, **inputs)
         return out.loss, out.logps
 
-    return _step(job, forward)
+    return step_of(job, forward)
 
 
 def token_stats(job):
-    return _under_own_loss(job, lambda *arguments: fused_head.token_stats(*arguments).logps)
-
-
-def _full_logps(softcap):
-    def logps(hidden, weight, ids):
-        logits = (hidden @ weight.T).float()
-        return (softcap * (logits / softcap).tanh() if softcap else logits).log_softmax(1).gather(1, ids[:, None])
-
-    return logps
-
-
-def full_logits(job):
-    """Without the entropy, which would cost this contender and the next more time and memory."""
-    return _under_own_loss(job, _full_logps(job.workload.softcap))
-
-
-def full_logits_compiled(job):
-    return _under_own_loss(job, torch.compile(_full_logps(job.workload.softcap), dynamic=False))
-
-
-def trl(job):
-    from trl.kernels import ChunkedLogProbFunction
-
-    def logps(hidden, weight, ids):
-        cap = job.workload.softcap
-        return ChunkedLogProbFunction.apply(hidden, weight, None, ids, 1.0, 32_768, cap, 1.0, ("entropy",))[0]
-
-    return _under_own_loss(job, logps)
-
-
-def liger_grpo(job):
-    from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
-
-    data, inputs = data_for(job.workload), problem_for(job).inputs
-    loss_fn = LigerFusedLinearGRPOLoss(beta=0.0, use_ref_model=False, loss_type="grpo")
-    arguments = data.ids, data.mask.float(), inputs["advantages"]
-    return _step(job, lambda *head: (loss_fn(*head, *arguments, old_per_token_logps=inputs["old_logps"])[0], None))
+    return under_own_loss(job, lambda *arguments: fused_head.token_stats(*arguments).logps)

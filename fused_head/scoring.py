@@ -56,11 +56,13 @@ class Scorer:
         """The rows' statistics. Under truncation, `full_logps` asks for the untruncated log-probs too."""
         if self._support is None:
             return head_stats(self._inputs, self._setup, forecast)
-        kept = support_stats(self._inputs, self._setup, self._support)
         if not full_logps:
-            return kept
-        setup = beside_support(self._inputs, self._setup, self._support.shape[1])
-        with torch.set_grad_enabled(full_gradient and torch.is_grad_enabled()):
+            return support_stats(self._inputs, self._setup, self._support)
+        tracked = full_gradient and torch.is_grad_enabled()
+        with torch.set_grad_enabled(tracked):
+            setup = beside_support(self._inputs, self._setup, self._support.shape[1])
+        kept = support_stats(self._inputs, self._setup, self._support)
+        with torch.set_grad_enabled(tracked):
             return kept._replace(full_logps=head_stats(self._inputs, setup, _of_full_logps(forecast, kept)).logps)
 
     def ranked_stats(self, forecast: Forecast) -> tuple[Stats, Tensor]:

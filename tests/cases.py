@@ -111,10 +111,12 @@ def assert_matches(ours, oracle, dtype):
     Values must be as good as float32's whatever the inputs, and gradients as good as those of the inputs' dtype.
     """
     exact = oracle(torch.float64)
-    plain = {each: oracle(each) for each in {dtype, torch.promote_types(dtype, torch.float32)}}
+    plain = {each: oracle(each) for each in {dtype, torch.float32} - {torch.float64}}
     for name, found in ours.items():
         within = dtype if name.startswith("d_") else torch.promote_types(dtype, torch.float32)
-        eps, own = torch.finfo(within).eps, relative_error(plain[within][name], exact[name])
+        # In float64 the oracle's own error is its error in float32, scaled by the two precisions.
+        eps, seen = torch.finfo(within).eps, within if within in plain else torch.float32
+        own = relative_error(plain[seen][name], exact[name]) * eps / torch.finfo(seen).eps
         # Dense PyTorch can be lucky on so small a problem. In 16 bits we round three times, and in 32 or 64 the
         # errors are those of the logits, whose sums run in another order.
         bound = max(1.25 * own, 0.75 * eps) if within.itemsize == 2 else 4 * max(own, 4 * eps)

@@ -104,7 +104,9 @@ def peak_bytes():
 
 def workspace(case, kind="grpo", frozen=False, support=False, **options):
     hidden, weight, bias = case.leaves()
-    inputs = case.rollout("old", "ref") | ({"support_ids": case.ids[..., None].expand(-1, -1, 4)} if support else {})
+    inputs = case.rollout("old", *["ref"] * ("beta" in options)) | (
+        {"support_ids": case.ids[..., None].expand(-1, -1, 4)} if support else {}
+    )
     head, loss_fn = Head(weight.requires_grad_(not frozen), bias=bias), PolicyLoss(kind, **options)
     with peak_bytes() as peak:
         loss_fn(hidden, head, case.ids, mask=case.mask, **inputs).loss.backward()
@@ -149,12 +151,9 @@ def test_max_workspace_is_never_exceeded(real_backend, dtype, options):
         else dict(shape=(4, 128), vocabulary=2001)
     )
     case, options = make_case(dtype, bias=True, **size), options | dict(backend=real_backend)
-    least = 1
-    # A kept set and the KL term's whole vocabulary are two passes, and each names its own need.
-    for _ in range(1 + ("support" in options and "beta" in options)):
-        with pytest.raises(ValueError, match="the least that works") as refusal:
-            workspace(case, max_workspace=least, **options)
-        least = int(re.search(r"is (\d+) bytes", str(refusal.value))[1])
+    with pytest.raises(ValueError, match="the least that works") as refusal:
+        workspace(case, max_workspace=1, **options)
+    least = int(re.search(r"is (\d+) bytes", str(refusal.value))[1])
     with pytest.raises(ValueError, match="the least that works"):
         workspace(case, max_workspace=least - 1, **options)
     for budget in (least, int(1.5 * least), 3 * least, 8 * least):

@@ -54,11 +54,14 @@ def accumulate(model, rollouts, loss_fn, wave_tokens, group=None, loss_scale=1.0
         waves[prompt] = LogicalStep.plan(dict.fromkeys(samples, rollouts.suffixes.shape[1]), wave_tokens)
     step = LogicalStep.from_masks([rollouts.mask[wave] for each in waves.values() for wave in each], group=group)
 
+    # The waves' gradients add up in float32 at least: in the parameters, and at the boundary below.
+    for each in model.parameters():
+        each.grad_dtype = torch.promote_types(each.dtype, torch.float32)
+
     metrics = []
     for prompt, its_waves in waves.items():
         # The prompt's last token predicts a suffix's first, so it runs with the suffixes.
         _, memory = model(rollouts.prompts[None, prompt, :-1])
-        # The waves' gradients are summed at the boundary, in float32 at least.
         boundary = memory.detach().to(torch.promote_types(memory.dtype, torch.float32)).requires_grad_()
         for wave in its_waves:
             suffixes, last = rollouts.suffixes[wave], rollouts.prompts[prompt, -1].expand(len(wave), 1)

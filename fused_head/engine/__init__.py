@@ -3,12 +3,11 @@
 from .autograd import head_stats, ranked_stats
 from .forecast import Forecast, Notice
 from .head import Head, LowRankHead
-from .plan import beside_support
 from .problem import pose
 from .settings import Settings
 from .shards import Shard
 from .softmax import Stats
-from .support import support_stats
+from .support import beside_support, support_stats
 
 __all__ = [
     "Forecast",

@@ -23,24 +23,24 @@ WORTH_GATHERING = 0.95
 
 def head_stats(inputs: Inputs, setup: Setup, forecast: Forecast) -> Stats:
     """Each row's differentiable statistics. `full_logps` is None unless the softmax is truncated."""
-    return Stats(*_HeadStats.apply(_call_for(inputs, setup, forecast), *inputs))
+    return Stats(*_HeadStats.apply(_Call(setup, forecast, wanted_of(inputs, setup)), *inputs))
 
 
 def ranked_stats(inputs: Inputs, setup: Setup, forecast: Forecast) -> tuple[Stats, Tensor]:
     """`head_stats`, and whether each row's target has its best score."""
-    call = _call_for(inputs, setup, forecast)
+    call = _Call(setup, forecast, wanted_of(inputs, setup))
     stats = Stats(*_HeadStats.apply(call, *inputs))
     softmax = Softmax(*call.record.softmax.unbind())
     return stats, softmax.target >= softmax.peak
 
 
-def _call_for(inputs: Inputs, setup: Setup, forecast: Forecast) -> "_Call":
+def wanted_of(inputs: Inputs, setup: Setup) -> Wanted:
     tracked = torch.is_grad_enabled()
     dtypes = [each.dtype if tracked and each is not None and each.requires_grad else None for each in inputs[:3]]
     if dtypes[0] and setup.shard.group is not None:
         # The ranks' parts of dX cancel, so they are added before they are rounded.
         dtypes[0] = inputs.gain.dtype
-    return _Call(setup, forecast, Wanted(*dtypes))
+    return Wanted(*dtypes)
 
 
 def refuse_second_derivative() -> None:

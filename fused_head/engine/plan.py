@@ -47,7 +47,7 @@ class Footprint:
     def __init__(self, backend: Backend, inputs: Inputs, setup: Setup, wanted: Wanted) -> None:
         self._backend, self._wanted, self._vocabulary = backend, wanted, setup.shard.widest
         (self.count, width), self._trained = inputs.hidden.shape, inputs.weight.shape[1]
-        self.differentiates = any(wanted)
+        self.differentiates, self.elsewhere = any(wanted), setup.least
         self._sum = backend.sum_dtype.itemsize
         self._device = inputs.hidden.device
         self.held = setup.copied + SLACK * inputs.hidden.is_cuda
@@ -104,29 +104,22 @@ def _within_budget(plan: Plan, footprint: Footprint, budget: float) -> Plan:
     if footprint.differentiates:
         ways = [*map(footprint.by_chunks, sizes(rows)[:1]), *map(footprint.by_slabs, sizes(plan.columns)[:1])]
         least = max(least, min(ways))
-    _check_budget(budget, least)
+    check_budget(budget, max(least, footprint.elsewhere))
     return Plan(
         largest(footprint.scoring, rows), largest(footprint.by_chunks, rows), largest(footprint.by_slabs, plan.columns)
     )
 
 
-def check_support_budget(backend: Backend, inputs: Inputs, setup: Setup, size: int) -> None:
+def support_footprint(backend: Backend, inputs: Inputs, setup: Setup, size: int) -> int:
     """A softmax over kept sets of `size` ids is not cut into pieces, so its workspace is what it is."""
-    if setup.settings.max_workspace is not None:
-        (count, width), vocabulary = inputs.hidden.shape, setup.shard.widest
-        held = Footprint(backend, inputs, setup, Wanted(None, None, None)).held + backend.picking_footprint(size)
-        sums = count * width * 4 * (setup.shard.group is not None) + vocabulary * 32
-        _check_budget(setup.settings.max_workspace, held + sums + count * size * BYTES_PER_PICK)
+    (count, width), vocabulary = inputs.hidden.shape, setup.shard.widest
+    held = Footprint(backend, inputs, setup, Wanted(None, None, None)).held + backend.picking_footprint(size)
+    sums = count * width * 4 * (setup.shard.group is not None) + vocabulary * 32
+    return held + sums + count * size * BYTES_PER_PICK
 
 
-def beside_support(inputs: Inputs, setup: Setup, size: int) -> Setup:
-    """`setup` for a pass over the whole vocabulary beside one over kept sets, whose gradients wait for this one's."""
-    gradients = sum(each.nbytes for each in inputs[:2] if each.requires_grad)
-    return setup._replace(copied=setup.copied + 2 * gradients + len(inputs.ids) * size * BYTES_PER_PICK)
-
-
-def _check_budget(budget: float, least: int) -> None:
-    if budget < least:
+def check_budget(budget: float | None, least: int) -> None:
+    if budget is not None and budget < least:
         raise ValueError(
             f"max_workspace={budget} is too small for this call; the least that works is {least} bytes "
             f"({least / 2**20:.1f} MiB). Raise it, or pass fewer tokens at a time."

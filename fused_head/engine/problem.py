@@ -32,6 +32,7 @@ class Setup(NamedTuple):
     truncation: Truncation | None
     shard: Shard
     copied: int  # the bytes of the copies that were made for this call, which count as workspace
+    least: int = 0  # the workspace that the call's other pass needs
 
 
 def pose(

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .autograd import refuse_second_derivative
+from .autograd import refuse_second_derivative, wanted_of
 from .backends import backend_for
-from .plan import check_support_budget
+from .plan import BYTES_PER_PICK, check_budget, plan_for, support_footprint
 from .problem import Inputs, Setup
 from .softmax import Stats
 
@@ -32,13 +32,27 @@ def support_stats(inputs: Inputs, setup: Setup, support: Tensor) -> Stats:
     return Stats(own.to(scores.dtype), entropy.to(scores.dtype))
 
 
+def beside_support(inputs: Inputs, setup: Setup, size: int) -> Setup:
+    """`setup` for a pass over the whole vocabulary beside one over kept sets, whose gradients wait for this one's.
+
+    A budget that is too small for either is refused here, before both.
+    """
+    if setup.settings.max_workspace is None:
+        return setup
+    backend, gradients = backend_for(inputs, setup, True), sum(each.nbytes for each in inputs[:2] if each.requires_grad)
+    copied = setup.copied + 2 * gradients + len(inputs.ids) * size * BYTES_PER_PICK
+    setup = setup._replace(copied=copied, least=support_footprint(backend, inputs, setup, size))
+    plan_for(backend, inputs, setup, wanted_of(inputs, setup))
+    return setup
+
+
 class _PickedScores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, setup: Setup, picks: Tensor, counted: Tensor, *tensors: Any) -> Tensor:
         ctx.setup, inputs = setup, Inputs(*tensors)
         ctx.save_for_backward(picks, counted, *inputs)
         backend = backend_for(inputs, setup, logps_only=True)
-        check_support_budget(backend, inputs, setup, picks.shape[1])
+        check_budget(setup.settings.max_workspace, support_footprint(backend, inputs, setup, picks.shape[1]))
         return backend.picked_scores(picks)
 
     @staticmethod

@@ -38,7 +38,9 @@ def test_a_vision_language_model():
         hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=4
     )
     config = transformers.LlavaConfig(
-        transformers.CLIPVisionConfig(**vision), transformers.LlamaConfig(**SIZES), image_token_index=100
+        vision_config=transformers.CLIPVisionConfig(**vision),
+        text_config=transformers.LlamaConfig(**SIZES),
+        image_token_index=100,
     )
     inputs = batch() | dict(pixel_values=torch.randn(3, 3, 8, 8))
     inputs["input_ids"][:, :4], inputs["labels"][:, :4] = 100, -100

@@ -20,8 +20,8 @@ from .scoring import Expectation
 from .trainers import accelerate_trainer, policy_call
 
 ADVICE = (
-    "This happens with top_entropy_quantile, which needs the whole batch before any gradient, and with a loss that "
-    "a subclass changes."
+    "This happens with top_entropy_quantile, which needs the whole batch before any gradient, with vespo under a "
+    "sequence-level vLLM correction, and with a loss that a subclass changes."
 )
 SEAMS = ("_compute_loss", "_get_per_token_logps_and_entropies")
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")

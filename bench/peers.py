@@ -1,0 +1,127 @@
+"""Other libraries' ways to the same log-probs and gradients. They are only called."""
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec
+
+import torch
+
+from .contenders import step_of, under_own_loss
+from .jobs import problem_for
+from .workloads import DEVICE, data_for
+
+
+def bare_import(name):
+    """Import a module without running the packages around it, which load a whole training stack."""
+    parts = name.split(".")
+    parents = [".".join(parts[:depth]) for depth in range(1, len(parts))]
+    for parent in parents:
+        if parent not in sys.modules:
+            if (spec := find_spec(parent)) is None:
+                raise ModuleNotFoundError(name=parent)
+            sys.modules[parent] = module_from_spec(spec)
+    return import_module(name)
+
+
+def _require(job, *, cap=False, cpu=False):
+    if job.workload.softcap and not cap:
+        raise NotImplementedError("has no soft cap")
+    if DEVICE != "cuda" and not cpu:
+        raise NotImplementedError("needs a GPU")
+
+
+def _full_logps(softcap):
+    def logps(hidden, weight, ids):
+        logits = (hidden @ weight.T).float()
+        return (softcap * (logits / softcap).tanh() if softcap else logits).log_softmax(1).gather(1, ids[:, None])
+
+    return logps
+
+
+def full_logits(job):
+    """Without the entropy, which would cost this contender and the next more time and memory."""
+    return under_own_loss(job, _full_logps(job.workload.softcap))
+
+
+def full_logits_compiled(job):
+    return under_own_loss(job, torch.compile(_full_logps(job.workload.softcap), dynamic=False))
+
+
+def full_logits_with_metrics(job):
+    """Eager full logits, with what our default metrics report: the entropy, and statistics of the ratio."""
+    data, inputs = data_for(job.workload), problem_for(job).inputs
+
+    def forward(hidden, weight):
+        everything = (hidden @ weight.T).float().log_softmax(-1)
+        logps, old, a = (
+            everything.gather(-1, data.ids[..., None])[..., 0],
+            inputs["old_logps"],
+            data.advantages[:, None],
+        )
+        ratio, shares = (logps - old).exp(), data.mask / data.mask.sum(1, keepdim=True) / len(data.mask)
+        with torch.no_grad():
+            entropy, low, high = -(everything.exp() * everything).sum(-1), ratio < 0.8, ratio > 1.2
+            means = logps, old, entropy, ratio, ratio - 1 - ratio.log(), low | high, a
+            sums = ratio, ratio.square(), (low & (a < 0)) | (high & (a > 0)), 1
+            forward.metrics = (
+                [(each * shares).sum() for each in means],
+                [(each * data.mask).sum() for each in sums],
+                a.aminmax(),
+            )
+        return -(torch.minimum(ratio * a, ratio.clamp(0.8, 1.2) * a) * shares).sum(), logps
+
+    return step_of(job, forward)
+
+
+def torch_linear_cross_entropy(job):
+    _require(job, cpu=True)
+    if not hasattr(torch.nn.functional, "linear_cross_entropy"):
+        raise NotImplementedError(f"not in torch {torch.__version__.partition('+')[0]}")
+    options = dict(reduction="none", options=torch.nn.LinearCrossEntropyOptions())
+    return under_own_loss(job, lambda *arguments: -torch.nn.functional.linear_cross_entropy(*arguments, **options))
+
+
+def trl(job):
+    from trl.kernels import ChunkedLogProbFunction
+
+    def logps(hidden, weight, ids):
+        cap = job.workload.softcap
+        return ChunkedLogProbFunction.apply(hidden, weight, None, ids, 1.0, 32_768, cap, 1.0, ("entropy",))[0]
+
+    return under_own_loss(job, logps)
+
+
+def liger_grpo(job):
+    _require(job, cpu=True)
+    from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
+
+    data, inputs = data_for(job.workload), problem_for(job).inputs
+    loss_fn = LigerFusedLinearGRPOLoss(beta=0.0, use_ref_model=False, loss_type="grpo")
+    arguments = data.ids, data.mask.float(), inputs["advantages"]
+    return step_of(job, lambda *head: (loss_fn(*head, *arguments, old_per_token_logps=inputs["old_logps"])[0], None))
+
+
+def liger_scaled_cross_entropy(job):
+    _require(job)
+    from liger_kernel.ops import LigerFusedLinearScaledCrossEntropyFunction as Function
+
+    return under_own_loss(job, lambda *arguments: -Function.apply(*arguments, 1.0, -100, 1, True)[0])
+
+
+def verl(job):
+    """Its Triton kernel on a GPU, and its torch head elsewhere."""
+    _require(job, cpu=True)
+    if DEVICE == "cuda":
+        head = bare_import("verl.utils.kernel.linear_cross_entropy").linear_cross_entropy
+        return under_own_loss(job, lambda *arguments: head(*arguments, 1.0, "none")[0])
+    head = bare_import("verl.utils.experimental.torch_functional").FusedLinearForPPO()
+    return under_own_loss(job, lambda *arguments: head(*arguments)[0])
+
+
+def cut_cross_entropy(job):
+    """With its default filter, which drops small terms of the gradient."""
+    _require(job, cap=True)
+    from cut_cross_entropy import linear_cross_entropy
+
+    options = dict(reduction="none", softcap=job.workload.softcap)
+    return under_own_loss(job, lambda *arguments: -linear_cross_entropy(*arguments, **options))

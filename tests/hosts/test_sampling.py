@@ -1,0 +1,57 @@
+"""transformers samples from a real model under top-k and top-p, and we score what it sampled."""
+
+from functools import partial
+
+import pytest
+import torch
+import transformers
+
+from fused_head import PolicyLoss, attach
+
+MODEL, SEEDS, NEW_TOKENS = "distilbert/distilgpt2", 20, 16
+RULES = dict(top_k=50, top_p=0.9, temperature=0.8)
+
+
+class Gumbel(transformers.LogitsProcessor):
+    """Samples each row with its own seed, after the rules, and keeps the log-probs that the sampler would report."""
+
+    def __init__(self):
+        self.generators, self.logps = [torch.Generator().manual_seed(seed) for seed in range(SEEDS)], []
+
+    def __call__(self, input_ids, scores):
+        ids = torch.cat(
+            [torch.multinomial(p, 1, generator=g) for p, g in zip(scores.softmax(-1), self.generators, strict=True)]
+        )
+        self.logps.append(scores.log_softmax(-1).gather(1, ids[:, None]))
+        return torch.full_like(scores, -torch.inf).scatter(1, ids[:, None], 0)
+
+
+def gen_kl_errors(dtype):
+    """Pooled over the seeds: with the sampler's truncation, and without."""
+    model = attach(transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).eval())
+    prompt = transformers.AutoTokenizer.from_pretrained(MODEL)(["The movie was"] * SEEDS, return_tensors="pt")
+    sampler = Gumbel()
+    rules = [
+        transformers.TemperatureLogitsWarper(0.8),
+        transformers.TopKLogitsWarper(50),
+        transformers.TopPLogitsWarper(0.9),
+    ]
+    ids = model.generate(**prompt, logits_processor=[*rules, sampler], max_new_tokens=NEW_TOKENS, eos_token_id=[])
+    labels, start = ids.clone(), prompt.input_ids.shape[1]
+    labels[:, :start] = -100
+    inputs = dict(
+        advantages=torch.ones(SEEDS), gen_logps=torch.nn.functional.pad(torch.cat(sampler.logps, 1), (start - 1, 0))
+    )
+    with torch.no_grad():
+        losses = PolicyLoss("dapo", **RULES), PolicyLoss("dapo", temperature=0.8)
+        return [
+            model(ids, labels=labels, head_fn=partial(each, **inputs))[0].metrics["gen_kl_error"].item()
+            for each in losses
+        ]
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-8), (torch.bfloat16, 0.01)], ids=["float32", "bf16"])
+def test_training_log_probs_agree_with_the_sampler_s(dtype, bound):
+    truncated, untruncated = gen_kl_errors(dtype)
+    print(f"gen_kl_error: {truncated:.2e} with the truncation, {untruncated:.2e} without")
+    assert truncated < bound and 3 * truncated < untruncated

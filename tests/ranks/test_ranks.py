@@ -1,0 +1,32 @@
+"""Every scenario of `scenarios.py`, on 2 and on 4 gloo ranks. One set of processes runs them all."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+
+from .scenarios import SCENARIOS
+
+
+@cache
+def outcomes(ranks, folder):
+    command = [sys.executable, "-m", "tests.ranks.scenarios", str(ranks), str(folder)]
+    subprocess.run(
+        command,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "1"},
+        timeout=600,
+        check=True,
+    )
+    return [json.loads((folder / f"{ranks}-{rank}.json").read_text()) for rank in range(ranks)]
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize(
+    "ranks", [pytest.param(each, marks=pytest.mark.xdist_group(f"{each} ranks")) for each in (2, 4)]
+)
+def test_scenario(tmp_path_factory, ranks, name):
+    for outcome in outcomes(ranks, tmp_path_factory.getbasetemp()):
+        assert outcome[name] is None, outcome[name]
