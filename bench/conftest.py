@@ -9,21 +9,31 @@ RECORDS = pytest.StashKey[list]()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--results", type=Path, default=Path(".benchmarks/results.json"), help="where to save the results")
+    parser.addoption("--results", type=Path, default=Path(".benchmarks/steps.json"), help="where to save the results")
 
 
 @pytest.fixture
-def record(request):
-    """One row of the results, for a benchmark to fill in."""
-    row = {}
-    request.config.stash.setdefault(RECORDS, []).append(row)
-    return row
+def new_record(request):
+    """Makes rows of the results, for a benchmark to fill in. They are saved as it ends, in case a later one crashes."""
+    rows = request.config.stash.setdefault(RECORDS, [])
+
+    def add():
+        rows.append({})
+        return rows[-1]
+
+    yield add
+    rows[:] = filter(None, rows)
+    results.save(request.config.getoption("--results"), rows)
+
+
+@pytest.fixture
+def record(new_record):
+    return new_record()
 
 
 def pytest_terminal_summary(terminalreporter, config):
     rows = config.stash.get(RECORDS, [])
     for name, group in groupby(rows, key=lambda row: row["table"]):
-        terminalreporter.write_line(f"\n{name}\n{results.table(group)}")
+        terminalreporter.write_line(f"\n{name}\n{results.table(list(group))}")
     if rows:
-        results.save(config.getoption("--results"), rows)
         terminalreporter.write_line(f"\nSaved to {config.getoption('--results')}")

@@ -1,4 +1,4 @@
-"""Time, memory and error of one step."""
+"""Time and error of one step."""
 
 import time
 
@@ -18,16 +18,6 @@ def seconds(step):
     start = time.perf_counter()
     finished(step)
     return time.perf_counter() - start
-
-
-def with_peak(step):
-    """The step's result, and the GiB that it allocated at its peak, gradients included. The CPU keeps no count."""
-    if DEVICE != "cuda":
-        return step(), None
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    result = step()
-    return result, (torch.cuda.max_memory_allocated() - before) / 2**30
 
 
 def errors(result, exact):

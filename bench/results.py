@@ -10,6 +10,25 @@ from .workloads import DEVICE
 
 FORMAT_VERSION = 1
 LIBRARIES = ("torch", "triton", "transformers", "trl", "liger_kernel", "verl", "cut_cross_entropy")
+COLUMNS = {
+    "ms": ("ms", ",.1f"),
+    "baseline_ms": ("baseline ms", ",.1f"),
+    "ratio": ("ratio", ".3f"),
+    "tokens_per_second": ("tokens a second", ",.0f"),
+    "tokens": ("tokens", ","),
+    "peak_gib": ("peak GiB", ".2f"),
+    "logp": ("log-prob error", ".1e"),
+    "d_hidden": ("dX error", ".1e"),
+    "d_weight": ("dW error", ".1e"),
+    "first_s": ("first call, s", ".1f"),
+    "first_kernels": ("kernels compiled", "d"),
+    "later_s": ("slowest new length, s", ".2f"),
+    "later_kernels": ("kernels compiled then", "d"),
+    "reward": ("final reward", ".4f"),
+    "reward_error": ("standard error", ".4f"),
+    "entropy": ("final entropy", ".3f"),
+    "entropy_error": ("standard error", ".3f"),
+}
 
 
 def save(path, rows):
@@ -34,18 +53,13 @@ def load(path):
 
 
 def table(rows):
-    """Markdown."""
-
-    def cell(value, form):
-        return "" if value is None else format(value, form)
-
-    lines = ["| | ms | floor ms | x floor | peak GiB | log-prob error | dX error | dW error |", "|---" * 8 + "|"]
-    for row in rows:
-        figures = [
-            cell(row.get(name), form)
-            for name, form in (("ms", ".1f"), ("floor_ms", ".1f"), ("ratio", ".3f"), ("peak_gib", ".2f"))
-        ]
-        figures[0] = row.get("absent", figures[0])
-        errors = [cell(row.get("errors", {}).get(name), ".1e") for name in ("logp", "d_hidden", "d_weight")]
-        lines.append(f"| {' | '.join([row['name'], *figures, *errors])} |")
-    return "\n".join(lines)
+    """Markdown, with the columns that any of `rows` has."""
+    flat = [row | row.get("errors", {}) for row in rows]
+    shown = [name for name in COLUMNS if any(name in row for row in flat)]
+    if shown != ["tokens"]:
+        shown = [name for name in shown if name != "tokens"]
+    lines = [["", *(COLUMNS[name][0] for name in shown)], ["---", *["--:"] * len(shown)]]
+    for row in flat:
+        cells = [format(row[name], COLUMNS[name][1]) if name in row else "" for name in shown]
+        lines.append([row["name"], *([row["absent"], *cells[1:]] if "absent" in row else cells)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,18 +1,25 @@
 """Each row is checked against float64, and then timed in rounds that alternate with the floor's."""
 
+import json
+import os
+import subprocess
+import sys
 from functools import lru_cache
 from statistics import median
 
 import pytest
 import torch
 
+from fused_head.profile.memory import with_peak
+
 from . import measure
 from .contenders import floors
 from .jobs import problem_for
 from .rows import ROWS
-from .workloads import DEVICE
+from .workloads import DEVICE, data_for
 
-ROUNDS = 9
+# A step gets as many rounds as fit in SECONDS, within these bounds.
+FEWEST_ROUNDS, MOST_ROUNDS, SECONDS = 5, 41, 0.8 if DEVICE == "cuda" else 0
 # The largest log-prob error and the gradients' relative L2 error. A peer's bounds only show that it ran the same job.
 OUR_BOUNDS = {torch.bfloat16: (2e-4, 3.5e-3), torch.float16: (2e-4, 3.5e-3), torch.float32: (2e-4, 5e-6)}
 PEER_BOUNDS = (0.5, 0.3)
@@ -31,34 +38,54 @@ def check(row, errors):
     assert all(errors.get(name, 0) <= gradient for name in ("d_hidden", "d_weight"))
 
 
-@pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row.table}: {row.name}")
-def test_step(benchmark, record, row):
-    if row.job.workload.real and DEVICE != "cuda":
-        pytest.skip("a real head is too slow to time on the CPU")
-    record.update(table=row.table, name=row.name, ours=row.ours)
+def started(row, record):
+    """The row's step, once it has run. A contender that cannot is listed with the reason."""
     try:
         step = row.contender(row.job)
-        step()
+        measure.finished(step)
+        return step
     except ModuleNotFoundError as error:
         record["absent"] = f"needs {error.name}"
-        pytest.skip(record["absent"])
     except torch.OutOfMemoryError:
         record["absent"] = "out of memory"
-        pytest.skip(record["absent"])
-    result, record["peak_gib"] = measure.with_peak(step)
-    record["errors"] = measure.errors(result, problem_for(row.job).exact)
-    del result
+    except (NotImplementedError, AssertionError, ValueError) as error:
+        if row.ours:
+            raise
+        record["absent"] = str(error) if type(error) is NotImplementedError else "refuses this shape"
+    pytest.skip(record["absent"])
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row.table}: {row.name}")
+def test_step(benchmark, record, row):
+    if DEVICE != "cuda" and (row.job.workload.real or row.table in ("scaling", "heads")):
+        pytest.skip("too slow to time on the CPU")
+    record.update(table=row.table, name=row.name, ours=row.ours, tokens=data_for(row.job.workload).ids.numel())
+    step = started(row, record)
+    if DEVICE == "cuda" or row.contender.__name__ not in ("full_logits_compiled", "liger_grpo"):
+        # The CPU's count of memory cannot see into compiled code.
+        record["peak_gib"] = with_peak(step, DEVICE)[1] / 2**30
+    record["errors"] = measure.errors(step(), problem_for(row.job).exact)
     check(row, record["errors"])
 
-    floor, floor_times = floor_for(row.job.workload), []
+    baseline, beside = row.baseline(row.job) if row.baseline else floor_for(row.job.workload), []
+    rounds = min(max(int(SECONDS / measure.seconds(step)), FEWEST_ROUNDS), MOST_ROUNDS)
     benchmark.group = row.table
     benchmark.pedantic(
         measure.finished,
         (step,),
-        setup=lambda: floor_times.append(measure.seconds(floor)),
-        rounds=ROUNDS,
-        warmup_rounds=2,
+        setup=lambda: beside.append(measure.seconds(baseline)),
+        rounds=rounds,
+        warmup_rounds=1,
     )
-    times, floor_times = benchmark.stats.stats.data, floor_times[-ROUNDS:]
-    ratios = [ours / bare / (row.job.loops or 1) for ours, bare in zip(times, floor_times, strict=True)]
-    record.update(ms=1e3 * median(times), floor_ms=1e3 * median(floor_times), ratio=median(ratios))
+    times, beside = benchmark.stats.stats.data, beside[-rounds:]
+    ratios = [ours / theirs / (row.job.loops or 1) for ours, theirs in zip(times, beside, strict=True)]
+    record.update(ms=1e3 * median(times), baseline_ms=1e3 * median(beside), ratio=median(ratios))
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="only a GPU compiles kernels")
+def test_cold_start(record, tmp_path):
+    output = subprocess.check_output(
+        [sys.executable, "-m", "bench.cold"], env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
+    )
+    record.update(table="cold", name="an empty Triton cache", **json.loads(output))
+    assert record["first_kernels"] > 0 == record["later_kernels"]

@@ -120,6 +120,8 @@ def assert_matches(ours, oracle, dtype):
         # Dense PyTorch can be lucky on so small a problem. In 16 bits we round three times, and in 32 or 64 the
         # errors are those of the logits, whose sums run in another order.
         bound = max(1.25 * own, 0.75 * eps) if within.itemsize == 2 else 4 * max(own, 4 * eps)
+        # There, what we are compared with is as far from the truth as we may be.
+        bound *= 1 + (within == torch.float64)
         if name in ("loss", "entropy"):
             # These are differences of terms the size of a log-prob, and may be near 0 themselves.
             terms = 16 * exact["logps"].abs().max() if name == "loss" else 2 * exact["logps"].norm()

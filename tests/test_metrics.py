@@ -67,8 +67,12 @@ def test_formulas(kind, beta, estimator):
 
 @pytest.mark.parametrize(
     ("options", "basic"),
-    [({}, True), (dict(metrics="none"), False), (dict(pipeline_parallel=2), False)]
-    + [(dict(pipeline_parallel=2, metrics="basic"), True)],
+    [
+        ({}, True),
+        (dict(metrics="none"), False),
+        (dict(pipeline_parallel=2), False),
+        (dict(pipeline_parallel=2, metrics="basic"), True),
+    ],
     ids=str,
 )
 def test_which_metrics_are_reported(options, basic):

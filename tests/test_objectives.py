@@ -12,7 +12,8 @@ from . import dense
 from .cases import DEVICE, assert_matches, check_loss, dense_loss, make_case, our_loss, results
 
 NEEDED = {"dr_grpo": dict(max_completion_length=12), "clip_cov": dict(clip_cov_ratio=1.0, clip_cov_lb=0.3)}
-KINDS = "grpo dapo bnpo dr_grpo cispo sapo gspo gspo_token luspo vespo gmpo reinforce clip_cov kl_cov".split()
+KINDS = ["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "gspo", "gspo_token", "luspo", "vespo", "gmpo"]
+KINDS += ["reinforce", "clip_cov", "kl_cov"]
 TIS = dict(truncated_importance_sampling_ratio=1.3, truncated_importance_sampling_ratio_min=0.7)
 CASE = make_case(torch.float64, shape=(6, 9), vocabulary=50)
 # The first loss type's result must change with the option, which the second dict holds.

@@ -39,7 +39,9 @@ CHUNKS = st.none() | st.integers(5, 30)
 @quick(200)
 @given(
     case=cases([torch.float64]),
-    kind=st.sampled_from("grpo dapo cispo sapo gspo gspo_token luspo vespo gmpo reinforce kl_cov".split()),
+    kind=st.sampled_from(
+        ["grpo", "dapo", "cispo", "sapo", "gspo", "gspo_token", "luspo", "vespo", "gmpo", "reinforce", "kl_cov"]
+    ),
     off_policy=st.booleans(),
     idle=st.booleans(),
     chunk_size=CHUNKS,

@@ -11,7 +11,7 @@ CASE = make_case(torch.float64, shape=(6, 8), vocabulary=50)
 CASE.mask[0], CASE.mask[1], CASE.mask[4] = torch.arange(8) < 1, torch.arange(8) < 7, False
 INPUTS = CASE.rollout("old", "ref", "gen") | dict(mask=CASE.mask)
 OPTIONS = dict(beta=0.1, entropy_coef=0.05, chunk_size=8)
-KINDS = "grpo dapo dr_grpo cispo sapo gspo gspo_token luspo vespo gmpo reinforce".split()
+KINDS = ["grpo", "dapo", "dr_grpo", "cispo", "sapo", "gspo", "gspo_token", "luspo", "vespo", "gmpo", "reinforce"]
 
 
 def update(loss_fn, pieces, packed=False, group=None):

@@ -1,16 +1,13 @@
 """How many matmuls a call does, and how much memory it takes. Nothing here is timed."""
 
 import re
-import weakref
-from contextlib import contextmanager
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from fused_head import Head, PolicyLoss, token_stats
 from fused_head.engine.torch_backend import TorchBackend
+from fused_head.profile.memory import with_peak
 
 from .cases import DEVICE, check_loss, make_case
 
@@ -70,48 +67,15 @@ def test_matmuls_for_each_live_token(backend, matmuls, kind, given, options, cou
     assert sum(matmuls) == count * mask.sum() * weight.numel()
 
 
-class _Allocations(TorchDispatchMode):
-    """The CPU's allocator keeps no count, so this follows every storage that an operator returns."""
-
-    def __init__(self):
-        super().__init__()
-        self.live, self.peak = {}, 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **kwargs or {})
-        given = {each.untyped_storage().data_ptr() for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)}
-        for storage in (each.untyped_storage() for each in tree_leaves(result) if torch.is_tensor(each)):
-            if storage.data_ptr() not in given and storage.data_ptr() not in self.live:
-                self.live[storage.data_ptr()] = storage.nbytes()
-                weakref.finalize(storage, self.live.pop, storage.data_ptr(), None)
-        self.peak = max(self.peak, sum(self.live.values()))
-        return result
-
-
-@contextmanager
-def peak_bytes():
-    found = []
-    if DEVICE == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        yield found
-        found.append(torch.cuda.max_memory_allocated() - before)
-    else:
-        with _Allocations() as allocations:
-            yield found
-        found.append(allocations.peak)
-
-
 def workspace(case, kind="grpo", frozen=False, support=False, **options):
     hidden, weight, bias = case.leaves()
     inputs = case.rollout("old", *["ref"] * ("beta" in options)) | (
         {"support_ids": case.ids[..., None].expand(-1, -1, 4)} if support else {}
     )
     head, loss_fn = Head(weight.requires_grad_(not frozen), bias=bias), PolicyLoss(kind, **options)
-    with peak_bytes() as peak:
-        loss_fn(hidden, head, case.ids, mask=case.mask, **inputs).loss.backward()
+    _, peak = with_peak(lambda: loss_fn(hidden, head, case.ids, mask=case.mask, **inputs).loss.backward(), DEVICE)
     gradients = sum(each.grad.nbytes for each in (hidden, weight, bias) if each is not None and each.grad is not None)
-    return peak[0] - gradients - VECTORS * 4 * case.ids.numel()
+    return peak - gradients - VECTORS * 4 * case.ids.numel()
 
 
 @pytest.fixture
@@ -137,8 +101,15 @@ def test_a_frozen_head_has_no_buffer_of_its_size(real_backend):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, dict(entropy_coef=0.1), dict(frozen=True), dict(top_p=0.9, beta=0.1), dict(support=True), dict(kind="kl_cov")]
-    + [dict(support=True, beta=0.1)],
+    [
+        {},
+        dict(entropy_coef=0.1),
+        dict(frozen=True),
+        dict(top_p=0.9, beta=0.1),
+        dict(support=True),
+        dict(kind="kl_cov"),
+        dict(support=True, beta=0.1),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def gen_kl_errors(dtype):
         transformers.TopKLogitsWarper(50),
         transformers.TopPLogitsWarper(0.9),
     ]
-    ids = model.generate(**prompt, logits_processor=[*rules, sampler], max_new_tokens=NEW_TOKENS, eos_token_id=[])
+    ids = model.generate(**prompt, logits_processor=[*rules, sampler], max_new_tokens=NEW_TOKENS, eos_token_id=None)
     labels, start = ids.clone(), prompt.input_ids.shape[1]
     labels[:, :start] = -100
     inputs = dict(

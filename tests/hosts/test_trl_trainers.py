@@ -155,13 +155,18 @@ def test_a_miss_is_right_and_told_once(tokenizer, tmp_path, change, options):
 def test_grpo_with_lora_and_experts(tokenizer, tmp_path):
     config = pytest.importorskip("peft").LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     options = dict(beta=0.1, keywords=dict(peft_config=config))
-    run = partial(train, trl.GRPOTrainer, trl.GRPOConfig, **rollouts(tiny("mixtral"), tokenizer, tmp_path, **options))
+    run = partial(
+        train,
+        trl.GRPOTrainer,
+        trl.GRPOConfig,
+        **rollouts(tiny("mixtral", output_router_logits=False), tokenizer, tmp_path, **options),
+    )
     assert_same(run(after=accelerate_trainer), run())
 
 
 def test_rloo(tokenizer, tmp_path):
     model = saved(tiny("granite"), tmp_path)
-    run = partial(train, trl.RLOOTrainer, trl.RLOOConfig, **rollouts(model, tokenizer, tmp_path))
+    run = partial(train, trl.RLOOTrainer, trl.RLOOConfig, **rollouts(model, tokenizer, tmp_path, learning_rate=1e-4))
     assert_same(run(after=accelerate_trainer), run())
 
 

@@ -68,7 +68,7 @@ def check_model(model, wrap, data_group):
         out, _ = wrapped(**{name: each[mine] for name, each in inputs.items()}, head_fn=head_fn)
         found = gradients(model, step.scaled_loss(out, ranks=data_group is not None))
         whole = {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in found.items()}
-        assert gradient_error(whole, exact) < BOUND
+        assert gradient_error(whole, exact) < BOUND, {name: relative_error(whole[name], exact[name]) for name in exact}
         for each in (model, alone):
             torch.optim.SGD(each.parameters(), lr=0.01).step()
 

@@ -1,0 +1,102 @@
+"""Time and memory of one training step of the head, forward and backward, on random data of your shape."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ..integrations.hosts import seam
+from ..registry import find
+from .steps import Batch, Shape, Step, measure
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+LINE = "{:<13}{:>12}{:>12}{:>15}{:>15}"
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is no whole number above 0")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m fused_head.profile", description=__doc__)
+    add = parser.add_argument
+    add("model", nargs="?", help="a model's name or folder; only its config is read")
+    add("--hidden-size", type=_count, metavar="H", help="with --vocab-size, in place of a model")
+    add("--vocab-size", type=_count, metavar="V")
+    add("--tokens", type=_count, metavar="N", help="default: 16384 on a GPU, 512 on the CPU")
+    add("--sequences", type=_count, default=8, help="how many the tokens make (default: 8)")
+    add("--loss-type", default="grpo", help="default: grpo")
+    add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, float32 on the CPU")
+    add("--max-workspace", type=_count, metavar="MIB", help="a budget, in MiB")
+    add("--timeline", type=Path, metavar="FILE", help="save a snapshot for pytorch.org/memory_viz; needs a GPU")
+    return parser
+
+
+def _shape(options: argparse.Namespace) -> Shape:
+    gpu, sizes, softcap = torch.cuda.is_available(), (options.hidden_size, options.vocab_size), None
+    if any(sizes) if options.model else not all(sizes):
+        raise ValueError("pass either a model, or both --hidden-size and --vocab-size")
+    if options.timeline and not gpu:
+        raise ValueError("--timeline records CUDA's allocator, and there is no GPU; leave it out")
+    if options.model:
+        config = seam("transformers", "AutoConfig").from_pretrained(options.model, trust_remote_code=False)
+        config = config.get_text_config()
+        sizes = getattr(config, "hidden_size", None), getattr(config, "vocab_size", None)
+        softcap = getattr(config, "final_logit_softcapping", None)
+        if not all(sizes):
+            raise ValueError(
+                f"{options.model} names no hidden_size and vocab_size; pass --hidden-size and --vocab-size"
+            )
+    tokens = options.tokens or (16_384 if gpu else 512)
+    sequences = min(options.sequences, tokens)
+    dtype = DTYPES[options.dtype or ("bfloat16" if gpu else "float32")]
+    return Shape(sequences, -(-tokens // sequences), *sizes, softcap, dtype, "cuda" if gpu else "cpu")
+
+
+def _row(name: str, make: Callable[[], Step], device: str) -> str:
+    try:
+        seconds, peak, gradients = measure(make(), device, lambda stage: print(f"{name}: {stage}", file=sys.stderr))
+    except torch.OutOfMemoryError:
+        return f"{name:<13}does not fit this device"
+    return LINE.format(
+        name,
+        *(f"{each:,.1f}" for each in (1e3 * seconds, *(size / 2**20 for size in (peak, gradients, peak - gradients)))),
+    )
+
+
+def _profile(options: argparse.Namespace) -> None:
+    find(options.loss_type)
+    shape = _shape(options)
+    batch = Batch(shape)
+    fused = partial(batch.fused, options.loss_type, options.max_workspace and options.max_workspace * 2**20)
+    if options.timeline:
+        torch.cuda.memory._record_memory_history()
+        fused()()
+        torch.cuda.memory._dump_snapshot(str(options.timeline))
+        torch.cuda.memory._record_memory_history(None)
+    rows = [_row("fused_head", fused, shape.device), _row("full logits", batch.full_logits, shape.device)]
+    card = torch.cuda.get_device_name() if shape.device == "cuda" else "the CPU"
+    print(
+        f"{options.loss_type}, {shape.sequences} x {shape.length:,} tokens, H = {shape.width:,}, "
+        f"V = {shape.vocabulary:,}, {shape.dtype}, on {card}"
+    )
+    print(LINE.format("", "ms", "peak MiB", "gradients MiB", "workspace MiB"), *rows, sep="\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    try:
+        _profile(parser.parse_args(arguments))
+    except torch.OutOfMemoryError as error:
+        parser.exit(1, f"This shape does not fit the device ({str(error).split('. ')[0]}); pass fewer --tokens.\n")
+    except (ValueError, OSError, ImportError) as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()
