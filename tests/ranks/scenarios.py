@@ -65,6 +65,7 @@ def check_model(model, wrap, data_group):
         exact = gradients(alone, dense.loss("gspo", {}, logps, logps * 0, logps, mask, advantages))
         step = LogicalStep.from_masks([mask[mine]], group=data_group)
         head_fn = partial(PolicyLoss("gspo", chunk_size=chunk_size), advantages=advantages[mine], step=step)
+        model.zero_grad()
         out, _ = wrapped(**{name: each[mine] for name, each in inputs.items()}, head_fn=head_fn)
         found = gradients(model, step.scaled_loss(out, ranks=data_group is not None))
         whole = {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in found.items()}

@@ -6,6 +6,8 @@ import triton.language as tl
 from .common import ABSENT, LOG2E
 
 MARKS = tl.constexpr(8)
+# Where many scores are kept, top-p's cutoff lies within this many doublings of its lower bound.
+LIKELY = tl.constexpr(6.0)
 
 
 @triton.jit
@@ -38,21 +40,63 @@ def _measured(measures: tl.tuple, marks: tl.tuple, z: tl.tensor, each: tl.tensor
 
 
 @triton.jit
+def _inserted(slots: tl.tuple, z: tl.tensor) -> tl.tuple:
+    """Each lane's highest scores so far, in falling order."""
+    grown: tl.tuple = ()
+    for slot in tl.static_range(MARKS):
+        grown += (tl.maximum(slots[slot], z),)
+        z = tl.minimum(slots[slot], z)
+    return grown
+
+
+@triton.jit
+def _finish(
+    row: tl.tuple, bracket: tl.tuple, limit: tl.tensor, MASS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Close the bracket in one more pass, if its scores fit in registers. Otherwise it stays as it is."""
+    scores, order, ranked, tiles, target, base, gain = row
+    low, top, high = bracket
+    slots: tl.tuple = ()
+    for _ in tl.static_range(MARKS):
+        slots += (tl.full((1024,), ABSENT, tl.float32),)
+    above, needed = tl.zeros((1024,), tl.float32), _tiles_reaching(ranked, tiles, low)
+    for first in tl.range(0, needed, 1024 // COLUMNS, loop_unroll_factor=4):
+        z = _strip(scores, order, first, needed, COLUMNS)
+        above += tl.where(z >= high, tl.exp2((z - base) * gain) if MASS else 1.0, 0.0)
+        slots = _inserted(slots, tl.where((z >= low) & (z < high), z, ABSENT))
+    own, fits = tl.exp2((target - base) * gain) if MASS else 1.0, tl.max(slots[MARKS - 1]) == ABSENT
+    while fits & (low < top):
+        middle = tl.where(low + (top - low) / 2 > low, low + (top - low) / 2, top)
+        measure = above
+        least = tl.full((1024,), tl.where(target >= middle, tl.minimum(target, top), top), tl.float32)
+        greatest = tl.full((1024,), tl.where(target < middle, tl.maximum(target, low), low), tl.float32)
+        for slot in tl.static_range(MARKS):
+            held = slots[slot]
+            measure += tl.where(held >= middle, tl.exp2((held - base) * gain) if MASS else 1.0, 0.0)
+            least = tl.where(held >= middle, tl.minimum(least, held), least)
+            greatest = tl.where(held < middle, tl.maximum(greatest, held), greatest)
+        reached = tl.sum(measure) + tl.where(target >= middle, own, 0.0) >= limit
+        low, top = tl.where(reached, tl.min(least), low), tl.where(reached, top, tl.max(greatest))
+    return low, top
+
+
+@triton.jit
 def _search(row: tl.tuple, low: tl.tensor, limit: tl.tensor, MASS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """The highest score whose count, or mass, with all above it reaches `limit`. `low` is known to reach it.
 
-    Each pass cuts the bracket into eight, until it holds one distinct score.
+    Each pass cuts the bracket into eight, until it holds one distinct score or few enough to finish in registers.
     """
     scores, order, ranked, tiles, target, base, gain = row
     top = tl.maximum(tl.load(ranked), target)
     high = tl.full((), float("inf"), tl.float32)
     own = tl.exp2((target - base) * gain) if MASS else 1.0
+    span, passes = tl.minimum(top - low, LIKELY / gain) if MASS else top - low, 0
     while low < top:
         # Tuples, because the compiler would spread an axis of marks over threads, and move every score to them.
         marks: tl.tuple = ()
         measures: tl.tuple = ()
         for mark in tl.static_range(MARKS):
-            marks += (tl.minimum(low + (top - low) * ((mark + 1) / MARKS), top),)
+            marks += (top if mark == MARKS - 1 else tl.minimum(low + span * ((mark + 1) / MARKS), top),)
             measures += (tl.zeros((1024,), tl.float32),)
         least, greatest = tl.full((1024,), float("inf"), tl.float32), tl.full((1024,), ABSENT, tl.float32)
         needed, floor = _tiles_reaching(ranked, tiles, low), tl.maximum(low, ABSENT * 0.999)
@@ -68,7 +112,10 @@ def _search(row: tl.tuple, low: tl.tensor, limit: tl.tensor, MASS: tl.constexpr,
             reached = tl.sum(measures[mark]) + tl.where(target >= marks[mark], own, 0.0) >= limit
             low = tl.where(reached, tl.maximum(low, marks[mark]), low)
             high = tl.where(reached | (marks[mark] <= low), high, tl.minimum(high, marks[mark]))
-        top = tl.minimum(highest, high)
+        top, passes = tl.minimum(highest, high), passes + 1
+        if (passes > MASS) & (low < top):
+            low, top = _finish(row, (low, top, high), limit, MASS, COLUMNS)
+        span = top - low
     return low
 
 
