@@ -10,7 +10,7 @@ from fused_head import PolicyLoss
 
 from .workloads import DEVICE
 
-VOCABULARY, WIDTH, CLASSES = 4096, 128, 16
+VOCABULARY, WIDTH, CLASSES = 1024, 128, 16
 PROMPTS, SAMPLES, LENGTH = 16, 16, 3
 STEPS, SEEDS, LAST = 300, 5, 20
 

@@ -4,7 +4,6 @@ Masked slots are left behind here, so nothing that they hold can reach a result.
 """
 
 from functools import cached_property
-from itertools import accumulate
 
 import torch
 import torch.distributed as dist
@@ -12,13 +11,15 @@ from torch import Tensor
 
 from .boundaries import Boundaries, checked_bounds, segment_bounds
 from .engine.checks import check_integers, check_tensor
-from .sequences import Sequences
+from .sequences import Sequences, on_device
 
 IGNORED_ID = -100
 
 
 class Layout:
     """Where the live tokens of a batch are. Building one waits for the device.
+
+    The work is done on the host, where these small steps are quicker than their launches would be.
 
     With `stakes`, a value for each token or sequence, the sequences whose stakes are all 0 go last, and `idle` counts
     their tokens.
@@ -38,46 +39,29 @@ class Layout:
         self.packed = cu_seqlens is not None or segment_ids is not None
         self.has_sequences = self.packed or len(self.shape) == 2
         check_integers("token_ids", token_ids)
-        ids = token_ids.long()
-        live, strays = ids != IGNORED_ID, []
-        if mask is not None:
-            mask = self.check_per_token("mask", mask)
-            flags = mask.bool()
-            live = live & flags
-            if mask is not flags:
-                strays = [(mask != flags).sum()[None]]
-        ids = ids * live
+        live = self._live(token_ids.cpu().long(), vocabulary, mask)
         order, bounds = self._boundaries(live, cu_seqlens, segment_ids, group)
 
-        def per_sequence(flags: Tensor) -> Tensor:
+        def per_sequence(flags: Tensor) -> list[int]:
             if bounds is None:
-                return flags.sum(-1).flatten()
+                return flags.sum(-1).flatten().tolist()
             ordered = flags.flatten() if order is None else flags.flatten()[order]
-            return torch.nn.functional.pad(ordered.cumsum(0), (1, 0))[bounds].diff()
+            return torch.nn.functional.pad(ordered.cumsum(0), (1, 0))[bounds].diff().tolist()
 
-        lengths = per_sequence(live)
-        extremes = [each[None] for each in ids.aminmax()] if ids.numel() else [ids.new_zeros(2)]
-        least, most, *counts = torch.cat([*extremes, lengths, *strays]).tolist()
-        if strays and counts.pop():
-            raise ValueError("mask holds values other than 0 and 1; pass weights as rollout_weights or advantages.")
-        if least < 0 or most >= vocabulary:
-            raise ValueError(
-                f"token_ids holds {least if least < 0 else most} at a live position, but the vocabulary has ids 0 to "
-                f"{vocabulary - 1}; mask that position, or set it to {IGNORED_ID}."
-            )
-        self.count, self.idle, self.index = sum(counts), 0, order
-        self._sequence_count = len(counts)
-        self._sequence_order: Tensor | None = None
-        if self.count < ids.numel():
-            ordered = live.flatten() if order is None else live.flatten()[order]
-            places = torch.nonzero_static(ordered, size=self.count).flatten()
-            self.index = places if order is None else order[places]
+        counts, places = per_sequence(live), order
+        self.count, self.idle, self._sequence_count = sum(counts), 0, len(counts)
+        self._sequence_order: list[int] | None = None
+        if self.count < live.numel():
+            places = live.flatten().nonzero().flatten() if order is None else order[live.flatten()[order]]
         if stakes is not None:
             by_token = self.check_spread("advantages", stakes)
-            staked = per_sequence(live & (stakes.reshape(self.shape) != 0)) if by_token else stakes.flatten()
-            counts, lengths = self._idle_last(counts, lengths, staked)
-        self.sequences = Sequences(counts, lengths, group)
-        self.ids = self.take(ids)
+            staked = (
+                per_sequence(live & (stakes.cpu().reshape(self.shape) != 0)) if by_token else stakes.flatten().tolist()
+            )
+            counts, places = self._idle_last(counts, places, staked)
+        self.index = None if places is None else places.to(self.device, non_blocking=True)
+        self.sequences = Sequences(counts, self.device, group)
+        self.ids = self.take(token_ids.long())
 
     def take(self, values: Tensor) -> Tensor:
         """The live entries of a tensor whose shape starts with the batch's."""
@@ -126,7 +110,24 @@ class Layout:
     @cached_property
     def _owners(self) -> Tensor:
         """Each live token's sequence, as the caller numbers them."""
-        return self.sequences.ids if self._sequence_order is None else self._sequence_order[self.sequences.ids]
+        if self._sequence_order is None:
+            return self.sequences.ids
+        return on_device(self._sequence_order, self.device)[self.sequences.ids]
+
+    def _live(self, ids: Tensor, vocabulary: int, mask: Tensor | None) -> Tensor:
+        live = torch.ones_like(ids, dtype=torch.bool) if mask is None else self.check_per_token("mask", mask).cpu()
+        if live.dtype != torch.bool:
+            given, live = live, live.bool()
+            if (given != live).any():
+                raise ValueError("mask holds values other than 0 and 1; pass weights as rollout_weights or advantages.")
+        if _stray(ids, vocabulary) is not None:
+            live = live & (ids != IGNORED_ID)
+            if (stray := _stray(ids * live, vocabulary)) is not None:
+                raise ValueError(
+                    f"token_ids holds {stray} at a live position, but the vocabulary has ids 0 to {vocabulary - 1}; "
+                    f"mask that position, or set it to {IGNORED_ID}."
+                )
+        return live
 
     def _boundaries(
         self, live: Tensor, cu_seqlens: Boundaries | None, segment_ids: Tensor | None, group: dist.ProcessGroup | None
@@ -142,19 +143,24 @@ class Layout:
                 f"token_ids has shape {tuple(self.shape)}; flatten it, or leave that out if each row is a sequence."
             )
         if segment_ids is not None:
-            return segment_bounds(self.check_per_token("segment_ids", segment_ids).flatten(), live.flatten(), group)
-        return None, checked_bounds(torch.as_tensor(cu_seqlens), live.numel()).to(self.device)
+            return segment_bounds(
+                self.check_per_token("segment_ids", segment_ids).flatten().cpu(), live.flatten(), group
+            )
+        return None, checked_bounds(torch.as_tensor(cu_seqlens, device="cpu"), live.numel())
 
-    def _idle_last(self, counts: list[int], lengths: Tensor, stakes: Tensor) -> tuple[list[int], Tensor]:
-        """Reorder the tokens, and return the sequences' lengths in their new order."""
-        pairs = list(zip(counts, stakes.tolist(), strict=True))
-        self.idle = sum(count for count, stake in pairs if stake == 0)
+    def _idle_last(
+        self, counts: list[int], places: Tensor | None, stakes: list[int]
+    ) -> tuple[list[int], Tensor | None]:
+        """The sequences' lengths and the tokens' places, in their new order."""
+        self.idle = sum(count for count, stake in zip(counts, stakes, strict=True) if stake == 0)
         if not self.idle:
-            return counts, lengths
-        order = sorted(range(len(counts)), key=lambda each: pairs[each][1] == 0)
-        ends, counts = list(accumulate(counts)), [counts[each] for each in order]
-        shifts = [ends[each] - end for each, end in zip(order, accumulate(counts), strict=True)]
-        self._sequence_order, lengths, shift = lengths.new_tensor([order, counts, shifts]).unbind()
-        moved = shift.repeat_interleave(lengths, output_size=self.count) + torch.arange(self.count, device=self.device)
-        self.index = moved if self.index is None else self.index.index_select(0, moved)
-        return counts, lengths
+            return counts, places
+        self._sequence_order = order = sorted(range(len(counts)), key=lambda each: stakes[each] == 0)
+        runs = (torch.arange(self.count, device="cpu") if places is None else places).split(counts)
+        return [counts[each] for each in order], torch.cat([runs[each] for each in order])
+
+
+def _stray(ids: Tensor, vocabulary: int) -> int | None:
+    """An id outside the vocabulary, if there is one."""
+    extremes = map(int, ids.aminmax()) if ids.numel() else ()
+    return next((each for each in extremes if not 0 <= each < vocabulary), None)

@@ -50,7 +50,7 @@ class Normalizer:
             "sequence_sum": counts.sequences,
             "sum": 1,
         }[self.normalizer]
-        return sequences.lengths.new_full((sequences.cuts[-1],), 1 / denominator, dtype=dtype)
+        return torch.full((sequences.cuts[-1],), 1 / denominator, dtype=dtype, device=sequences.device)
 
 
 def sequence_mean_shares(sequences: Sequences, counts: Counts, dtype: torch.dtype) -> Tensor:

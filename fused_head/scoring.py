@@ -1,6 +1,7 @@
 """The step that `token_stats` and `PolicyLoss` share: check a call's inputs, and hand its live rows to the engine."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -72,7 +73,7 @@ class Scorer:
     def _rows(self, hidden: Tensor, looped: bool) -> tuple[Tensor, int]:
         """The live rows, and a bound on the bytes that copies of `hidden` take on the way there and back."""
         flat = rearrange(hidden, "loop ... width -> (...) loop width") if looped else hidden.flatten(0, -2)
-        rows = flat if self.layout.index is None else flat.index_select(0, self.layout.index)
+        rows = flat if self.layout.index is None else _Picked.apply(flat, self.layout.index)
         copies = (looped or not hidden.is_contiguous()) + (rows is not flat)
         return rows.flatten(0, -2), copies * hidden.nbytes
 
@@ -114,6 +115,19 @@ class Scorer:
                 f"{int(layout.ids[missing][0])}; shift it as token_ids is, or mask the tokens that were not sampled."
             )
         return self._each_loop(support)
+
+
+class _Picked(torch.autograd.Function):
+    """`index_select` of distinct rows, whose gradient is a copy where torch's own is an atomic sum."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
+        ctx.shape, ctx.index = rows.shape, index
+        return rows.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, None]:
+        return slopes.new_zeros(ctx.shape).index_copy_(0, ctx.index, slopes), None
 
 
 def _of_full_logps(forecast: Forecast, kept: Stats) -> Forecast:

@@ -10,6 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 
+def on_device(numbers: list[int], device: torch.device) -> Tensor:
+    """Without a wait for the work that the device has in hand."""
+    pinned = torch.tensor(numbers, dtype=torch.long, device="cpu", pin_memory=device.type == "cuda")
+    return pinned.to(device, non_blocking=True)
+
+
 class Sequences:
     """Consecutive runs of tokens.
 
@@ -17,14 +23,17 @@ class Sequences:
     totals: the same over all the ranks of `group`, where the sequences are split across them.
     """
 
-    def __init__(self, counts: list[int], lengths: Tensor, group: dist.ProcessGroup | None = None) -> None:
-        self.counts, self.lengths, self.group = counts, lengths, group
+    def __init__(self, counts: list[int], device: torch.device, group: dist.ProcessGroup | None = None) -> None:
+        self.counts, self.totals, self.device, self.group = counts, counts, device, group
         self.cuts = [0, *accumulate(counts)]
-        self.totals, self._total_lengths = counts, lengths
         if group is not None:
-            self._total_lengths = lengths.clone()
-            dist.all_reduce(self._total_lengths, group=group)
-            self.totals = self._total_lengths.tolist()
+            totals = self.lengths.clone()
+            dist.all_reduce(totals, group=group)
+            self.totals = totals.tolist()
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        return on_device(self.counts, self.device)
 
     @cached_property
     def ids(self) -> Tensor:
@@ -34,7 +43,7 @@ class Sequences:
     @cached_property
     def sizes(self) -> Tensor:
         """The length of each token's sequence."""
-        return self._total_lengths[self.ids]
+        return (self.lengths if self.group is None else on_device(self.totals, self.device))[self.ids]
 
     def sum(self, values: Tensor) -> Tensor:
         """For each token, the sum of `values` over its sequence."""
@@ -46,7 +55,7 @@ class Sequences:
     def around(self, tokens: slice) -> tuple[slice, "Sequences"]:
         """The whole sequences that hold `tokens`, and their own span of tokens."""
         first, last = bisect_right(self.cuts, tokens.start) - 1, bisect_left(self.cuts, tokens.stop)
-        return slice(self.cuts[first], self.cuts[last]), Sequences(self.counts[first:last], self.lengths[first:last])
+        return slice(self.cuts[first], self.cuts[last]), Sequences(self.counts[first:last], self.device)
 
 
 class _SequenceSum(torch.autograd.Function):

@@ -52,8 +52,11 @@ def make_case(dtype=torch.float32, shape=(4, 9), width=40, vocabulary=300, sprea
     hidden = (spread * torch.randn(*shape, width, generator=generator)).to(dtype)
     weight = (torch.randn(vocabulary, width, generator=generator) / width**0.5).to(dtype)
     offsets = torch.randn(vocabulary, generator=generator).to(dtype) if bias else None
-    probabilities = (hidden.float() @ weight.float().T).softmax(-1).flatten(0, -2)
-    ids = torch.multinomial(probabilities, 1, generator=generator).view(shape)
+    # Small cases are the same on every device. Large ones would take too long to draw on the CPU.
+    place = DEVICE if hidden[..., 0].numel() * vocabulary > 2**22 else "cpu"
+    probabilities = (hidden.to(place).float() @ weight.to(place).float().T).softmax(-1).flatten(0, -2)
+    sampler = generator if place == "cpu" else torch.Generator(place).manual_seed(seed)
+    ids = torch.multinomial(probabilities, 1, generator=sampler).view(shape)
     mask = torch.rand(shape, generator=generator) < 0.8
     return Case(*(None if t is None else t.to(DEVICE) for t in (hidden, weight, ids, mask, offsets)), transform)
 

@@ -38,13 +38,14 @@ def compile_only(architecture):
 
 
 def exercise(count):
-    def inputs(dtype, full=False):
-        hidden, weight = torch.randn(1, count, 256, dtype=dtype), torch.randn(1000, 256, dtype=dtype)
+    def inputs(dtype, full=False, width=1088):
+        hidden, weight = torch.randn(1, count, width, dtype=dtype), torch.randn(1000, width, dtype=dtype)
         head = Head(weight.requires_grad_(), **dict(bias=weight[:, 0], softcap=30.0) if full else {})
         return hidden.requires_grad_(), head, torch.zeros(1, count, dtype=torch.long)
 
     options = dict(backend="triton", chunk_size=5)
     PolicyLoss("cross_entropy", **options)(*inputs(torch.bfloat16)).loss.backward()
+    PolicyLoss("cross_entropy", **options)(*inputs(torch.bfloat16, width=256)).loss.backward()
     token_stats(*inputs(torch.bfloat16), **options).logps.sum().backward()
     token_stats(*inputs(torch.bfloat16, full=True), top_k=5, top_p=0.9, **options).entropy.sum().backward()
     support = torch.zeros(1, count, 3, dtype=torch.long)

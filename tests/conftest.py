@@ -1,4 +1,5 @@
 import os
+import zlib
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+from fused_head.engine import tiling
 
 
 def pytest_runtest_setup(item):
@@ -32,3 +35,11 @@ def poisoned_buffers(monkeypatch):
         return buffer.fill_(torch.nan) if buffer.is_floating_point() else buffer
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.fixture(autouse=True)
+def either_tile(request, monkeypatch):
+    """Nearly all test heads are narrow, so every other test gives them the tile of a wide one."""
+    if zlib.crc32(request.node.name.encode()) % 2:
+        monkeypatch.setattr(tiling, "NARROW", 0)
+    tiling.launch_shape.cache_clear()

@@ -154,7 +154,8 @@ def test_gradcheck(options):
         head = Head(weight, bias=bias, softcap=4.0, logit_scale=0.7)
         return tuple(vars(token_stats(hidden, head, case.ids, mask=case.mask, full_logps=True, **options)).values())
 
-    assert torch.autograd.gradcheck(stats, case.leaves())
+    # A second backward pass recomputes, so it sums in another order.
+    assert torch.autograd.gradcheck(stats, case.leaves(), nondet_tol=1e-13)
 
 
 @pytest.mark.parametrize("entry", ["PolicyLoss", "token_stats"])

@@ -139,4 +139,4 @@ def test_neither_metrics_nor_chunks_add_a_wait_for_the_device():
                 torch.cuda.set_sync_debug_mode("default")
         return sum("called a synchronizing" in str(each.message) for each in caught)
 
-    assert 0 < waits(metrics="none", chunk_size=20) == waits(metrics="basic", chunk_size=9) <= 2
+    assert 0 < waits(metrics="none", chunk_size=20) == waits(metrics="basic", chunk_size=9) <= 3

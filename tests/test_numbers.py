@@ -53,7 +53,8 @@ def test_float64(chunk_size):
 
 
 @pytest.mark.parametrize(
-    ("shape", "width", "vocabulary"), [((1, 1), 1, 2), ((1, 3), 7, 129), ((2, 70), 100, 257), ((1, 5), 136, 1031)]
+    ("shape", "width", "vocabulary"),
+    [((1, 1), 1, 2), ((1, 3), 7, 129), ((2, 70), 100, 257), ((1, 5), 136, 1031), ((1, 5), 1030, 600)],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_any_size(backend, dtype, shape, width, vocabulary):

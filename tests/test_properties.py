@@ -21,7 +21,9 @@ def some(**choices):
 def cases(draw, dtypes):
     shape = draw(st.integers(2, 4)), draw(st.integers(4, 12))
     sizes = dict(
-        width=draw(st.sampled_from([5, 16, 70])), vocabulary=draw(st.integers(9, 530)), seed=draw(st.integers(0, 999))
+        width=draw(st.sampled_from([5, 16, 70, 1030])),
+        vocabulary=draw(st.integers(9, 530)),
+        seed=draw(st.integers(0, 999)),
     )
     head = draw(some(bias=[True], softcap=[7.0], logit_scale=[0.6, 1.5]))
     case = make_case(draw(st.sampled_from(dtypes)), shape, **sizes, **head)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-NARROW = 0
+# Up to this hidden size a tile's epilogue takes about as long as its matmul.
+NARROW = 1024
 
 
 class Tiling(NamedTuple):

@@ -1,0 +1,64 @@
+"""The docs' code runs, their links lead somewhere, and their tables are the saved results."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench import figures
+from fused_head.profile.__main__ import main as profile
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ENVIRONMENT = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python(page, tmp_path, monkeypatch):
+    code, namespace = "\n".join(blocks(page, "python")), {"__name__": page.stem}
+    if page.stem == "verl":
+        # It patches its host for good.
+        subprocess.run([sys.executable, "-c", code], check=True)
+    else:
+        monkeypatch.chdir(tmp_path)
+        exec(compile(code, page, "exec"), namespace)
+
+
+@pytest.mark.parametrize(
+    "line", [line for page in PAGES[1:] for block in blocks(page, "sh") for line in block.splitlines()]
+)
+def test_commands(line, capfd):
+    program, *arguments = shlex.split(line)
+    if arguments[:2] == ["-m", "fused_head.profile"]:
+        profile(arguments[2:])
+    else:
+        subprocess.run([Path(sys.executable).with_name(program), *arguments], cwd=ROOT, env=ENVIRONMENT, check=True)
+    assert "tokens" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
+
+
+def test_the_tables_are_the_saved_results():
+    assert figures.PAGE.read_text() == figures.page()
+
+
+def test_the_demo_takes_a_step(capsys):
+    from docs.examples.demo import train
+
+    assert len(train(steps=1)) == 1 and "Mean reward" in capsys.readouterr().out
