@@ -19,7 +19,7 @@ lint: .venv/dev.ready
 	$(BIN)/mypy
 
 bench: .venv/dev.ready
-	$(BIN)/pytest bench/test_steps.py --benchmark-quiet $(ARGS)
+	$(BIN)/pytest bench/test_steps.py --benchmark-quiet --benchmark-disable-gc $(ARGS)
 
 bench-training: .venv/dev.ready
 	$(BIN)/pytest bench/test_models.py bench/test_learning.py --results .benchmarks/training.json $(ARGS)

@@ -5,14 +5,16 @@ import torch
 import fused_head
 
 from .jobs import problem_for
-from .workloads import data_for
+from .workloads import DEVICE, data_for
 
 
 def floors(workload):
     """The three bare matmuls into ready outputs, in chunks of 4,096 rows and, where that fits, whole."""
     data = data_for(workload)
-    hidden = data.hidden.flatten(0, 1).bfloat16()
-    weight = torch.nn.functional.pad(data.weight.bfloat16(), (0, 0, 0, -len(data.weight) % 128))
+    # Many CPUs only emulate bf16.
+    dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+    hidden = data.hidden.flatten(0, 1).to(dtype)
+    weight = torch.nn.functional.pad(data.weight.to(dtype), (0, 0, 0, -len(data.weight) % 128))
     sizes = {min(size, len(hidden)) for size in (4096, len(hidden)) if size * len(weight) < 2**33}
     logits, d_hidden, d_weight = hidden.new_empty(max(sizes), len(weight)), torch.empty_like(hidden), weight.clone()
 

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 from fused_head import Head, PolicyLoss, token_stats
 from fused_head.engine import tiling, triton_backend
@@ -70,7 +71,7 @@ def serialised(kernel):
         return False
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+        command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
         return "serialized" in subprocess.check_output(command, cwd=folder, stderr=subprocess.STDOUT, text=True)
 
 

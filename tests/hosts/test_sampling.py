@@ -1,14 +1,12 @@
 """transformers samples from a real model under top-k and top-p, and we score what it sampled."""
 
-from functools import partial
-
 import pytest
 import torch
 import transformers
 
 from fused_head import PolicyLoss, attach
 
-MODEL, SEEDS, NEW_TOKENS = "distilbert/distilgpt2", 20, 16
+MODEL, SEEDS, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M", 20, 16
 RULES = dict(top_k=50, top_p=0.9, temperature=0.8)
 
 
@@ -27,7 +25,7 @@ class Gumbel(transformers.LogitsProcessor):
 
 
 def gen_kl_errors(dtype):
-    """Pooled over the seeds: with the sampler's truncation, and without."""
+    """With the sampler's truncation, and without: the mean over the seeds, and its standard error."""
     model = attach(transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).eval())
     prompt = transformers.AutoTokenizer.from_pretrained(MODEL)(["The movie was"] * SEEDS, return_tensors="pt")
     sampler = Gumbel()
@@ -42,16 +40,23 @@ def gen_kl_errors(dtype):
     inputs = dict(
         advantages=torch.ones(SEEDS), gen_logps=torch.nn.functional.pad(torch.cat(sampler.logps, 1), (start - 1, 0))
     )
-    with torch.no_grad():
+
+    def by_seed(hidden, head, token_ids, mask):
+        def error(loss_fn, seed):
+            one = {name: each[seed, None] for name, each in (inputs | dict(mask=mask)).items()}
+            return loss_fn(hidden[seed, None], head, token_ids[seed, None], **one).metrics["gen_kl_error"]
+
         losses = PolicyLoss("dapo", **RULES), PolicyLoss("dapo", temperature=0.8)
-        return [
-            model(ids, labels=labels, head_fn=partial(each, **inputs))[0].metrics["gen_kl_error"].item()
-            for each in losses
-        ]
+        return [torch.stack([error(loss_fn, seed) for seed in range(SEEDS)]) for loss_fn in losses]
+
+    with torch.no_grad():
+        errors, _ = model(ids, labels=labels, head_fn=by_seed)
+    return [(each.mean().item(), each.std().item() / SEEDS**0.5) for each in errors]
 
 
-@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-8), (torch.bfloat16, 0.01)], ids=["float32", "bf16"])
+# Each bound lies more than ten standard errors above the figure in docs/objectives.md.
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-10), (torch.bfloat16, 3e-3)], ids=["float32", "bf16"])
 def test_training_log_probs_agree_with_the_sampler_s(dtype, bound):
     truncated, untruncated = gen_kl_errors(dtype)
-    print(f"gen_kl_error: {truncated:.2e} with the truncation, {untruncated:.2e} without")
-    assert truncated < bound and 3 * truncated < untruncated
+    print("gen_kl_error: {:.1e} ± {:.1e} with the truncation, {:.1e} ± {:.1e} without".format(*truncated, *untruncated))
+    assert truncated[0] < bound and 3 * truncated[0] < untruncated[0]

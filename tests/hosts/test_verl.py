@@ -54,8 +54,8 @@ def test_the_triton_head(seams, reduction):
     found, exact = run(seams[1].linear_cross_entropy, case, reduction), dense_stats(case, torch.float64, BOTH)
     reduced = exact["logps"].flatten() if reduction == "none" else getattr(exact["logps"], reduction)()
     torch.testing.assert_close(found["logps"], reduced.float())
-    # verl's kernel runs only on a GPU.
-    for name, expected in run(theirs, case, reduction).items() if DEVICE == "cuda" else ():
+    # verl's kernel runs only on a GPU, and adds its reductions to memory that it has not cleared.
+    for name, expected in run(theirs, case, reduction).items() if (DEVICE, reduction) == ("cuda", "none") else ():
         assert found[name].shape == expected.shape and relative_error(found[name], expected.double()) < 1e-2, name
 
 
