@@ -1,6 +1,7 @@
 """A whole training step of a real architecture with random weights, through each head."""
 
-from functools import partial
+import gc
+from functools import lru_cache, partial
 from statistics import median
 
 import pytest
@@ -18,7 +19,7 @@ MODELS = {
     "Qwen3-0.6B": dict(hidden_size=1024, intermediate_size=3072),
     "Qwen3-1.7B": dict(hidden_size=2048, intermediate_size=6144),
 }
-BLOCK, ROUNDS = 2048, 7
+BLOCK, ROUNDS, SHRINK = 2048, 7, 0.94
 
 
 def full_logits(model, ids, advantages):
@@ -47,13 +48,13 @@ def in_blocks(module, query, key, value, attention_mask, scaling, **_):
     return mixed.transpose(1, 2).reshape(len(query), -1, *query.shape[1::2]), None
 
 
-@pytest.fixture(scope="module", params=MODELS)
-def trainer(request):
-    """The model's name, and a function from a head and a batch's shape to a step of AdamW."""
+@lru_cache(maxsize=1)
+def trainer_for(name):
+    """A function from a head and a batch's shape to a step of AdamW."""
     import transformers
 
     add_fused_lm_head = pytest.importorskip("trl.trainer.utils").add_fused_lm_head
-    config = transformers.Qwen3Config(**QWEN3, **MODELS[request.param], tie_word_embeddings=True)
+    config = transformers.Qwen3Config(**QWEN3, **MODELS[name], tie_word_embeddings=True)
     with torch.device(DEVICE):
         model = attach(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train())
     add_fused_lm_head(model, outputs=("log_probs", "entropy"))
@@ -72,11 +73,19 @@ def trainer(request):
 
     for head in HEADS.values():
         step(head, 8, BLOCK)
-    return request.param, step
+    return step
 
 
-def test_training_step(trainer, new_record):
-    model, step = trainer
+@pytest.fixture
+def step(model):
+    found = trainer_for(model)
+    # The last model must not count towards this one's memory.
+    gc.collect()
+    return found
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_training_step(model, step, new_record):
     steps = {name: partial(step, head, 8, BLOCK) for name, head in HEADS.items()}
     rounds = [{name: measure.seconds(each) for name, each in steps.items()} for _ in range(ROUNDS)]
     for name, each in steps.items():
@@ -86,18 +95,18 @@ def test_training_step(trainer, new_record):
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_longest_sequence(trainer, record, name):
+@pytest.mark.parametrize("model", MODELS)
+def test_longest_sequence(model, step, record, name):
     """The peak is linear in the length, which gives a first guess. That shrinks until a step really runs."""
-    model, step = trainer
-    probe = 8 if name == "full logits" else 32
+    probe = 8 if name == "full logits" else 24
     near, far = (with_peak(partial(step, HEADS[name], 1, count * BLOCK), DEVICE)[1] for count in (probe, 2 * probe))
     torch.cuda.empty_cache()
-    blocks = int(2 * probe + (torch.cuda.mem_get_info()[0] - far) / (far - near) * probe)
+    blocks = int(SHRINK * (2 * probe + (torch.cuda.mem_get_info()[0] - far) / (far - near) * probe))
     while True:
         try:
             measure.finished(partial(step, HEADS[name], 1, blocks * BLOCK))
             break
         except torch.OutOfMemoryError:
-            blocks = int(0.96 * blocks)
+            blocks = int(SHRINK * blocks)
         torch.cuda.empty_cache()
     record.update(table="longest", name=f"{model}: {name}", tokens=blocks * BLOCK)

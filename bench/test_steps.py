@@ -44,8 +44,8 @@ def started(row, record):
         step = row.contender(row.job)
         measure.finished(step)
         return step
-    except ModuleNotFoundError as error:
-        record["absent"] = f"needs {error.name}"
+    except ImportError as error:
+        record["absent"] = f"needs {error.name or getattr(error.__cause__, 'name', 'another package')}"
     except torch.OutOfMemoryError:
         record["absent"] = "out of memory"
     except (NotImplementedError, AssertionError, ValueError) as error:
