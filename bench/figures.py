@@ -1,18 +1,30 @@
-"""Makes the tables and plots of docs/benchmarks.md from the results in docs/results."""
+"""Makes the tables and plots of docs/benchmarks.md from docs/results/results.json.
+
+Usage: python -m bench.figures [FILE ...]. The rows of each file of new results first replace those of the same name.
+"""
 
 import re
+import sys
 from pathlib import Path
 
 from . import results
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "benchmarks.md"
+SAVED = DOCS / "results" / "results.json"
 OURS, THEIRS = "#c2410c", "#475569"
 
 
 def saved(table):
-    files = (results.load(path) for path in sorted(DOCS.glob("results/*.json")))
-    return [row for each in files for row in each["rows"] if row["table"] == table]
+    return [row for row in results.load(SAVED)["rows"] if row["table"] == table]
+
+
+def take_in(path):
+    old, new = results.load(SAVED), results.load(path)
+    if old["device"] != new["device"]:
+        raise SystemExit(f"{path} is from {new['device']}, and the docs from {old['device']}; copy it over {SAVED}.")
+    rows = {(row["table"], row["name"]): row for row in old["rows"] + new["rows"]}
+    results.write(SAVED, new | {"versions": old["versions"] | new["versions"], "rows": list(rows.values())})
 
 
 def page():
@@ -77,8 +89,12 @@ def learning(reward, entropy):
 if __name__ == "__main__":
     from matplotlib.figure import Figure
 
+    for name in sys.argv[1:]:
+        take_in(Path(name))
     PAGE.write_text(page())
-    for draw, panels in ((time_against_memory, 1), (memory_against_tokens, 1), (learning, 2)):
+    for draw, panels in [(time_against_memory, 1), (memory_against_tokens, 1)] + [(learning, 2)] * bool(
+        saved("learning")
+    ):
         figure = Figure((7.5, 4.2), layout="constrained")
         draw(*figure.subplots(1, panels, squeeze=False)[0])
         figure.savefig(DOCS / "results" / f"{draw.__name__}.png", dpi=130)

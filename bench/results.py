@@ -39,6 +39,10 @@ def save(path, rows):
         "versions": {name: installed[name] for name in LIBRARIES if name in installed},
         "rows": rows,
     }
+    write(path, results)
+
+
+def write(path, results):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(results, indent=1) + "\n")
 
@@ -61,5 +65,5 @@ def table(rows):
     lines = [["", *(COLUMNS[name][0] for name in shown)], ["---", *["--:"] * len(shown)]]
     for row in flat:
         cells = [format(row[name], COLUMNS[name][1]) if name in row else "" for name in shown]
-        lines.append([row["name"], *([row["absent"], *cells[1:]] if "absent" in row else cells)])
+        lines.append([row["name"], *(cells if any(cells) else [row.get("absent", "not measured"), *cells[1:]])])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

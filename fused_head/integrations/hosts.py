@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-TESTED = {"transformers": "transformers>=5.17,<6", "trl": "trl>=1.20,<1.21", "verl": "verl>=0.9.1,<0.10"}
+TESTED = {"transformers": "transformers>=5.17,<5.28", "trl": "trl>=1.20,<1.21", "verl": "verl>=0.9.1,<0.10"}
 
 
 def lacking(host: str, what: str) -> ImportError:
