@@ -48,16 +48,16 @@ def log_ticks(axis, ticks):
 def time_against_memory(axes):
     rows = measured("reference")
     ours = sorted([rows[0], *measured("budgets")], key=lambda row: row["peak_gib"])
-    axes.loglog([row["peak_gib"] for row in ours], [row["ratio"] for row in ours], "o-", color=OURS)
+    axes.loglog([row["peak_gib"] for row in ours], [row["ms"] for row in ours], "o-", color=OURS)
     axes.lines[0].set_label("fused_head, by max_workspace")
     for row in rows:
-        color, point = OURS if row["ours"] else THEIRS, (row["peak_gib"], row["ratio"])
+        color, point = OURS if row["ours"] else THEIRS, (row["peak_gib"], row["ms"])
         axes.plot(*point, "o", color=color)
-        axes.annotate(row["name"], point, (5, 4), textcoords="offset points", color=color, fontsize=9)
-    axes.axhline(1, color="black", linestyle=":", label="the three bare matmuls")
-    axes.set(xlabel="Peak memory, gradients included (GiB)", ylabel="Time (x the three bare matmuls)", xlim=(0.5, 70))
+        axes.annotate(row["name"], point, (7, 0), textcoords="offset points", color=color, fontsize=9)
+    axes.axhline(rows[0]["baseline_ms"], color="black", linestyle=":", label="the three bare matmuls")
+    axes.set(xlabel="Peak memory, gradients included (GiB)", ylabel="Time (ms)", xlim=(0.5, 70), ylim=(38, 750))
     log_ticks(axes.xaxis, [0.5, 1, 2, 4, 8, 16, 32])
-    log_ticks(axes.yaxis, [1, 1.5, 2, 3, 5, 10])
+    log_ticks(axes.yaxis, [40, 50, 70, 100, 200, 500])
     axes.set_title("GRPO step: 16,384 tokens, H = 2,048, V = 151,936, bf16")
     axes.legend()
 
