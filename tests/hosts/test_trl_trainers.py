@@ -64,7 +64,7 @@ def train(
         dict(max_steps=2, learning_rate=1e-2, per_device_train_batch_size=4, gradient_accumulation_steps=2) | options
     )
     quiet = dict(logging_steps=1, save_strategy="no", report_to=[], disable_tqdm=True, use_cpu=True, bf16=False)
-    args = config(folder, optim="sgd", gradient_checkpointing=False, max_grad_norm=1.0, **quiet, **options)
+    args = config(folder, optim="sgd", max_grad_norm=1.0, **quiet | options)
     dataset = datasets.Dataset.from_dict(data or {"prompt": PROMPTS})
     transformers.set_seed(0)
     keywords = dict(args=args, train_dataset=dataset, processing_class=tokenizer, callbacks=[Recorder()]) | (
@@ -127,6 +127,13 @@ def test_the_forecast_hits(tokenizer, tmp_path, options):
     model = saved(tiny("gemma2", tie_word_embeddings=False), tmp_path)
     run = partial(train, config=trl.GRPOConfig, **rollouts(model, tokenizer, tmp_path, **options))
     assert_same(run(GRPOTrainer), run(trl.GRPOTrainer))
+
+
+def test_the_forecast_hits_under_mixed_precision(tokenizer, tmp_path):
+    options = rollouts(saved(tiny("granite"), tmp_path), tokenizer, tmp_path, beta=0.1)
+    run = partial(train, config=trl.GRPOConfig, bf16=True, **options)
+    # The stock head rounds its logits to bf16, and ours does not.
+    assert whole_error(run(GRPOTrainer)[0][0], run(trl.GRPOTrainer)[0][0]) < 4 * torch.finfo(torch.bfloat16).eps
 
 
 def with_inputs(kind, add):

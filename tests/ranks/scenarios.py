@@ -53,18 +53,21 @@ def assert_close(found, exact):
 
 
 def check_model(model, wrap, data_group):
-    """Two updates of `wrap(model)` on this rank's part of the batch. The last data rank has no live token."""
+    """Three updates of `wrap(model)` on this rank's part of the batch. The last data rank has no live token."""
     alone, inputs = copy.deepcopy(model), batch(count=8, length=12)
     place, parts = (0, 1) if data_group is None else (dist.get_rank(data_group), dist.get_world_size(data_group))
     if parts > 1:
         inputs["labels"][parts - 1 :: parts] = -100
     advantages, mask = torch.linspace(-1, 2, 8), inputs["labels"][:, 1:] != -100
     wrapped, mine = wrap(attach(model)), slice(place, None, parts)
-    for chunk_size in (None, 8):
+    # One chunk, a single pass, and a recomputation, which reads the weight again in the backward pass.
+    for chunk_size in (None, 12, 4):
         logps = dense_logps(alone, **inputs)[0]
         exact = gradients(alone, dense.loss("gspo", {}, logps, logps * 0, logps, mask, advantages))
         step = LogicalStep.from_masks([mask[mine]], group=data_group)
-        head_fn = partial(PolicyLoss("gspo", chunk_size=chunk_size), advantages=advantages[mine], step=step)
+        head_fn = partial(
+            PolicyLoss("gspo", chunk_size=chunk_size), advantages=advantages[mine], old_logps=logps[mine], step=step
+        )
         model.zero_grad()
         out, _ = wrapped(**{name: each[mine] for name, each in inputs.items()}, head_fn=head_fn)
         found = gradients(model, step.scaled_loss(out, ranks=data_group is not None))
