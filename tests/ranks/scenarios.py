@@ -52,6 +52,10 @@ def assert_close(found, exact):
     assert all(error < BOUND for error in errors.values()), errors
 
 
+def gathered(tensors):
+    return {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in tensors.items()}
+
+
 def check_model(model, wrap, data_group):
     """Three updates of `wrap(model)` on this rank's part of the batch. The last data rank has no live token."""
     alone, inputs = copy.deepcopy(model), batch(count=8, length=12)
@@ -71,10 +75,11 @@ def check_model(model, wrap, data_group):
         model.zero_grad()
         out, _ = wrapped(**{name: each[mine] for name, each in inputs.items()}, head_fn=head_fn)
         found = gradients(model, step.scaled_loss(out, ranks=data_group is not None))
-        whole = {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in found.items()}
+        whole = gathered(found)
         assert gradient_error(whole, exact) < BOUND, {name: relative_error(whole[name], exact[name]) for name in exact}
-        for each in (model, alone):
-            torch.optim.SGD(each.parameters(), lr=0.01).step()
+        torch.optim.SGD(model.parameters(), lr=0.01).step()
+        # Each update is compared at equal weights.
+        alone.load_state_dict(gathered(model.state_dict()))
 
 
 @scenario(dict(find_unused_parameters=False), dict(find_unused_parameters=True))
