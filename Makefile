@@ -1,6 +1,6 @@
 # Each target sets up .venv first. TORCH picks the build, as in `make test TORCH=torch==2.13.0`.
 PYTHON ?= python3
-TORCH ?= torch>=2.11,<2.14
+TORCH ?= torch>=2.11,<2.15
 BIN := .venv/bin
 # Their own requirements pin a whole training stack, and only their kernels are called.
 BARE_PEERS := verl==0.9.1 cut-cross-entropy==25.1.1
