@@ -69,6 +69,7 @@ class LigerFusedLinearGRPOLoss(nn.Module):
                 stacklevel=2,
             )
 
+    @torch.compiler.disable
     def forward(
         self,
         _input: Tensor,

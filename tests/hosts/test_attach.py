@@ -101,6 +101,13 @@ def test_shifted_labels_and_tuple_outputs():
     assert torch.equal(stats.logps[:, :-1], expected) and rest == ()
 
 
+def test_a_jump_in_the_positions_masks_nothing():
+    ids, positions = batch(count=1)["input_ids"], torch.tensor([[0, 1, 2, 3, 20, 21, 22, 23, 24]])
+    head_fn = partial(PolicyLoss("gspo"), advantages=torch.ones(1))
+    out, _ = attach(tiny())(ids, shift_labels=ids, position_ids=positions, head_fn=head_fn)
+    assert (out.metrics["num_tokens"], out.metrics["num_segments"]) == (9, 1)
+
+
 def test_the_model_is_otherwise_as_it_was(tmp_path):
     def observed(model, folder):
         model.save_pretrained(tmp_path / folder)

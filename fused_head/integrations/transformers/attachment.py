@@ -128,11 +128,11 @@ def call_with_head_fn(
         token_ids, segments = targets.to(hidden.device), _segments(kwargs, hidden.device)
         if shift_labels is None:
             hidden, token_ids = hidden[:, :-1], token_ids[:, 1:]
-        mask, packed = token_ids != IGNORED_ID, {}
-        if segments is not None:
+        mask = token_ids != IGNORED_ID
+        if segments is not None and shift_labels is None:
             # No sequence's last token predicts the next one's first.
-            mask[:, : segments.shape[1] - 1] &= segments.diff() == 0
-            packed["segment_ids"] = segments[:, -token_ids.shape[1] :]
+            mask, segments = mask & (segments.diff() == 0), segments[:, 1:]
+        packed = {} if segments is None else {"segment_ids": segments}
         return head_fn(hidden, attachment.transform.onto(head), token_ids, mask=mask, **packed)
 
     result, rest = run_in_head(module, lambda: attachment.forward(*args, **kwargs), work)
@@ -142,7 +142,7 @@ def call_with_head_fn(
 
 
 def _segments(arguments: Mapping[str, Any], device: torch.device) -> Tensor | None:
-    """For a padding-free batch, each position's sequence. One starts wherever the position does not rise by one."""
+    """For a padding-free batch, each position's sequence. A jump forwards, as under context parallelism, is no start."""
     positions = arguments.get("position_ids")
     if positions is None or arguments.get("attention_mask") is not None:
         return None
@@ -151,5 +151,5 @@ def _segments(arguments: Mapping[str, Any], device: torch.device) -> Tensor | No
         if len(positions) != 4:
             return None
         positions = positions[0]
-    starts = positions.diff(prepend=positions[:, :1] - 1) != 1
+    starts = positions.diff(prepend=positions[:, :1] - 1) < 1
     return starts.cumsum(1).to(device) if starts.any() else None

@@ -1,7 +1,6 @@
 """TRL's call `model(..., labels=labels, fused_lm_head=True)`, answered by our head."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -77,10 +76,10 @@ class FusedCall:
             mask = mask & self.expectation.mask.to(mask.device)
         if support_ids is not None:
             support_ids = support_ids[:, -token_ids.shape[1] :].to(hidden.device)
-        with torch.autocast(hidden.device.type, enabled=False) if self.cast_lm_head_to_fp32 else nullcontext():
-            return self._outputs(
-                hidden.float() if self.cast_lm_head_to_fp32 else hidden, head, token_ids, mask, support_ids
-            )
+        if not self.cast_lm_head_to_fp32:
+            return self._outputs(hidden, head, token_ids, mask, support_ids)
+        with torch.autocast(hidden.device.type, enabled=False):
+            return self._outputs(hidden.float(), head, token_ids, mask, support_ids)
 
     def _outputs(
         self, hidden: Tensor, head: Head, token_ids: Tensor, mask: Tensor, support_ids: Tensor | None
