@@ -142,7 +142,7 @@ def call_with_head_fn(
 
 
 def _segments(arguments: Mapping[str, Any], device: torch.device) -> Tensor | None:
-    """For a padding-free batch, each position's sequence. A jump forwards, as under context parallelism, is no start."""
+    """For a padding-free batch, each position's sequence. Context parallelism's jumps forwards start none."""
     positions = arguments.get("position_ids")
     if positions is None or arguments.get("attention_mask") is not None:
         return None
