@@ -90,7 +90,7 @@ def _search(row: tl.tuple, low: tl.tensor, limit: tl.tensor, MASS: tl.constexpr,
     top = tl.maximum(tl.load(ranked), target)
     high = tl.full((), float("inf"), tl.float32)
     own = tl.exp2((target - base) * gain) if MASS else 1.0
-    span, passes = tl.minimum(top - low, LIKELY / gain) if MASS else top - low, 0
+    span, passes = tl.minimum(top - low, LIKELY.value / gain) if MASS else top - low, 0
     while low < top:
         # Tuples, because the compiler would spread an axis of marks over threads, and move every score to them.
         marks: tl.tuple = ()
