@@ -40,6 +40,6 @@ def poisoned_buffers(monkeypatch):
 @pytest.fixture(autouse=True)
 def either_tile(request, monkeypatch):
     """Nearly all test heads are narrow, so every other test gives them the tile of a wide one."""
-    if zlib.crc32(request.node.name.encode()) % 2:
+    if request.node.get_closest_marker("wide") or zlib.crc32(request.node.name.encode()) % 2:
         monkeypatch.setattr(tiling, "NARROW", 0)
     tiling.launch_shape.cache_clear()

@@ -68,6 +68,7 @@ def test_a_vocabulary_of_one_is_certain(backend):
 
 
 @pytest.mark.parametrize("vocabulary", [129, 50_257])
+@pytest.mark.wide
 def test_logits_all_near_minus_100(backend, vocabulary):
     case = make_case(shape=(1, 24), width=100, vocabulary=vocabulary)
     case.hidden[..., 0], case.weight[:, 0] = 10, -10
@@ -125,6 +126,7 @@ def test_scale_then_cap_then_temperature(backend, slopes):
 
 @pytest.mark.parametrize("slopes", [("logps",), ("entropy",)], ids="+".join)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.wide
 def test_near_uniform_rows_keep_every_small_term(backend, dtype, slopes):
     case = make_case(dtype, shape=(1, 24), width=32, vocabulary=32_768, spread=0.02)
     leaves = case.leaves()
