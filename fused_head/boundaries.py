@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .engine.checks import check_integers
+from .engine.ranks import from_every_rank
 
 Boundaries = Tensor | Sequence[int]
 
@@ -25,11 +26,7 @@ def checked_bounds(cu_seqlens: Tensor, size: int) -> Tensor:
 def segment_bounds(segment_ids: Tensor, live: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor | None, Tensor]:
     check_integers("segment_ids", segment_ids)
     ranked, order = segment_ids.long().sort(stable=True)
-    present = set(ranked.unique_consecutive().tolist())
-    if group is not None:
-        everywhere: list[set[int]] = [set()] * dist.get_world_size(group)
-        dist.all_gather_object(everywhere, present, group=group)
-        present = set().union(*everywhere)
+    present = {each for rank in from_every_rank(ranked.unique_consecutive().tolist(), group) for each in rank}
     named = {each for each in present if each >= 0}
     # A gap would count as an empty sequence, and silently change the normaliser.
     if max(named, default=-1) >= len(named) or (live & (segment_ids < 0)).any():

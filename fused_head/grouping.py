@@ -3,22 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
 from .engine.checks import check_count, check_flag, check_number, check_tensor
-
-Value = TypeVar("Value")
-
-
-def from_every_rank(value: Value, group: dist.ProcessGroup | None) -> list[Value]:
-    if group is None:
-        return [value]
-    values = [value] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group=group)
-    return values
+from .engine.ranks import from_every_rank
 
 
 def plan(lengths: Any, max_tokens: int, prompt_ids: Any, padded: bool) -> list[list[int]]:

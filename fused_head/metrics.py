@@ -11,6 +11,7 @@ from torch import Tensor
 from .batch import Batch
 from .corrections import sampler_gap
 from .engine.checks import check_choice, check_count
+from .engine.ranks import stacked
 from .normalizers import sequence_mean_shares
 from .penalties import ESTIMATORS, k3
 from .recipe import Evaluation, Recipe
@@ -109,7 +110,5 @@ def merge(pieces: Sequence[Mapping[str, Tensor]], group: dist.ProcessGroup | Non
 
     merged = reduced(torch.stack([torch.stack([piece[name] for name in names]) for piece in pieces]))
     if group is not None:
-        everywhere = [torch.empty_like(merged) for _ in range(dist.get_world_size(group))]
-        dist.all_gather(everywhere, merged, group=group)
-        merged = reduced(torch.stack(everywhere))
+        merged = reduced(stacked(merged, group))
     return dict(zip(names, merged, strict=True))

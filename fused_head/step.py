@@ -11,6 +11,7 @@ from torch import Tensor
 from . import grouping, metrics
 from .boundaries import Boundaries
 from .engine.checks import check_flag, check_number, check_tensor
+from .engine.ranks import from_every_rank
 from .layout import Layout
 from .normalizers import Counts
 from .output import LossOutput
@@ -48,7 +49,7 @@ class LogicalStep:
         bounds, segments = _one_each("cu_seqlens", cu_seqlens, masks), _one_each("segment_ids", segment_ids, masks)
         layouts = [_layout(*each) for each in zip(masks, bounds, segments, strict=True)]
         mine = [(each.count, len(each.sequences.counts) if each.has_sequences else None) for each in layouts]
-        pieces = [piece for rank in grouping.from_every_rank(mine, group) for piece in rank]
+        pieces = [piece for rank in from_every_rank(mine, group) for piece in rank]
         sequences = [count for _, count in pieces if count is not None]
         total = sum(sequences) if len(sequences) == len(pieces) else None
         return cls(sum(count for count, _ in pieces), total, len(masks), len(pieces), group)

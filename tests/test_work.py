@@ -1,6 +1,7 @@
 """How many matmuls a call does, and how much memory it takes. Nothing here is timed."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -78,6 +79,13 @@ def workspace(case, kind="grpo", frozen=False, support=False, **options):
     return peak - gradients - VECTORS * 4 * case.ids.numel()
 
 
+def least_workspace(call):
+    """The budget that the refusal of a tiny one names."""
+    with pytest.raises(ValueError, match="the least that works") as refusal:
+        call(max_workspace=1)
+    return int(re.search(r"is (\d+) bytes", str(refusal.value))[1])
+
+
 @pytest.fixture
 def real_backend(backend):
     if backend == "triton" and DEVICE != "cuda":
@@ -122,9 +130,7 @@ def test_max_workspace_is_never_exceeded(real_backend, dtype, options):
         else dict(shape=(4, 128), vocabulary=2001)
     )
     case, options = make_case(dtype, bias=True, **size), options | dict(backend=real_backend)
-    with pytest.raises(ValueError, match="the least that works") as refusal:
-        workspace(case, max_workspace=1, **options)
-    least = int(re.search(r"is (\d+) bytes", str(refusal.value))[1])
+    least = least_workspace(partial(workspace, case, **options))
     with pytest.raises(ValueError, match="the least that works"):
         workspace(case, max_workspace=least - 1, **options)
     for budget in (least, int(1.5 * least), 3 * least, 8 * least):
@@ -136,9 +142,8 @@ def test_max_workspace_is_never_exceeded(real_backend, dtype, options):
 def test_the_least_workspace_is_right_too(backend, dtype, entropy_coef):
     case = make_case(dtype, shape=(2, 12), width=72, vocabulary=1300, bias=True)
     inputs, options = case.rollout("old"), dict(backend=backend, entropy_coef=entropy_coef)
-    with pytest.raises(ValueError, match="the least that works") as refusal:
-        check_loss(case, "sapo", inputs, max_workspace=1, **options)
-    check_loss(case, "sapo", inputs, max_workspace=int(re.search(r"is (\d+) bytes", str(refusal.value))[1]), **options)
+    check = partial(check_loss, case, "sapo", inputs, **options)
+    check(max_workspace=least_workspace(check))
 
 
 def test_kept_sets_read_no_other_row_of_the_weight(backend):

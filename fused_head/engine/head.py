@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .checks import check_number
+from .ranks import is_distributed
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +68,7 @@ class LowRankHead(Head):
 def _check_parameter(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"The head's {name} must be a tensor, but is a {type(value).__name__}.")
-    if hasattr(value, "device_mesh"):
+    if is_distributed(value):
         raise TypeError(
             f"The head's {name} is a DTensor, and an FSDP2 shard looks like a vocabulary shard. Call "
             "attach(model) before sharding, or pass this rank's slice of the vocabulary as Head(slice, group=group)."

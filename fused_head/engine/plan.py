@@ -35,7 +35,9 @@ def plan_for(backend: Backend, inputs: Inputs, setup: Setup, wanted: Wanted) -> 
         # A cutoff needs its whole row.
         plan = plan._replace(columns=0)
     if setup.settings.max_workspace is not None:
-        plan = _within_budget(plan, Footprint(backend, inputs, setup, wanted), setup.settings.max_workspace)
+        plan = _within_budget(
+            plan, Footprint(backend, inputs, setup, wanted), setup.settings.max_workspace, setup.least
+        )
     # A chunk finds its softmax anew, which then fits its own scores, however they were rounded.
     by_chunks = plan.rows and not backend.repeatable and setup.shard.group is None
     return plan._replace(columns=0) if by_chunks else plan
@@ -47,7 +49,7 @@ class Footprint:
     def __init__(self, backend: Backend, inputs: Inputs, setup: Setup, wanted: Wanted) -> None:
         self._backend, self._wanted, self._vocabulary = backend, wanted, setup.shard.widest
         (self.count, width), self._trained = inputs.hidden.shape, inputs.weight.shape[1]
-        self.differentiates, self.elsewhere = any(wanted), setup.least
+        self.differentiates = any(wanted)
         self._sum = backend.sum_dtype.itemsize
         self._device = inputs.hidden.device
         self.held = setup.copied + SLACK * inputs.hidden.is_cuda
@@ -92,7 +94,7 @@ def _itemsize(dtype: torch.dtype | None) -> int:
     return 0 if dtype is None else dtype.itemsize
 
 
-def _within_budget(plan: Plan, footprint: Footprint, budget: float) -> Plan:
+def _within_budget(plan: Plan, footprint: Footprint, budget: float, other_pass: int) -> Plan:
     def sizes(most: int) -> list[int]:
         return [*range(STEP, most, STEP), most] if most else []
 
@@ -104,7 +106,7 @@ def _within_budget(plan: Plan, footprint: Footprint, budget: float) -> Plan:
     if footprint.differentiates:
         ways = [*map(footprint.by_chunks, sizes(rows)[:1]), *map(footprint.by_slabs, sizes(plan.columns)[:1])]
         least = max(least, min(ways))
-    check_budget(budget, max(least, footprint.elsewhere))
+    check_budget(budget, max(least, other_pass))
     return Plan(
         largest(footprint.scoring, rows), largest(footprint.by_chunks, rows), largest(footprint.by_slabs, plan.columns)
     )

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .head import Head
+from .ranks import stacked
 from .softmax import Softmax
 
 
@@ -25,7 +26,7 @@ class Shard(NamedTuple):
             return cls(0, rows, rows)
         ids = token_ids.flatten().long()
         checksum = (ids * torch.arange(1, len(ids) + 1, device=ids.device)).sum()
-        sizes, *batches = _gather(torch.cat([ids.new_tensor([rows, len(ids)]), checksum[None]]), head.group).T.tolist()
+        sizes, *batches = stacked(torch.cat([ids.new_tensor([rows, len(ids)]), checksum[None]]), head.group).T.tolist()
         if any(len(set(each)) > 1 for each in batches):
             raise ValueError(
                 "token_ids differ between the ranks of the head's group, which must all score the same tokens. Pass "
@@ -51,17 +52,11 @@ class Shard(NamedTuple):
         if self.group is None:
             return own
         sums = torch.stack([own.base, own.peak, own.rest, own.moment])
-        bases, peaks, rests, moments = _gather(sums, self.group).unbind(1)
+        bases, peaks, rests, moments = stacked(sums, self.group).unbind(1)
         base = bases.amax(0)
         drop = (gain * (bases - base)).clamp(min=-1e4)
         rest, moment = (drop.exp() * torch.stack([rests, moments + drop * rests])).sum(1)
         return Softmax.from_sums(own.target, base, peaks.amax(0), rest, moment, gain)
-
-
-def _gather(values: Tensor, group: dist.ProcessGroup) -> Tensor:
-    parts = [torch.empty_like(values) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(parts, values, group=group)
-    return torch.stack(parts)
 
 
 class _Joined(torch.autograd.Function):

@@ -41,6 +41,7 @@ def _linear_cross_entropy(
     dist_process_group: dist.ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor]:
     check_choice("reduction", reduction.lower(), ("none", "sum", "mean"))
+    # Always a new view, so that the hook below stays off the caller's own tensor.
     rows = hidden.flatten(0, -2).view(-1, hidden.shape[-1])
     if dist_process_group is not None and rows.requires_grad:
         # verl's kernel leaves each rank with a part of dX, and its callers add the parts. Ours is whole on each.

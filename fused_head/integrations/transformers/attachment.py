@@ -81,8 +81,12 @@ def attachment_of(model: nn.Module) -> Attachment:
     return attachment
 
 
+def without_peft(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def _causal_model(model: Any) -> Any:
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = without_peft(model)
     if not all(hasattr(base, name) for name in ("get_output_embeddings", "can_generate", "config")):
         raise TypeError(
             f"model is a {type(model).__name__}; pass a causal language model of {TESTED['transformers']}, or a peft "

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ...engine import Head
+from ...engine.ranks import is_distributed
 from ...heads import read_module
 
 
@@ -37,14 +38,10 @@ def instead_of_forward(module: nn.Module, forward: Callable[[Tensor], Tensor]) -
             setattr(module, slot, own)
 
 
-def is_distributed(tensor: object) -> bool:
-    return hasattr(tensor, "device_mesh")
-
-
 def local_problem(module: Any, hidden: Any) -> tuple[Tensor, Head]:
     """Plain tensors from a head's input and parameters. Inside its forward, only tensor parallelism leaves DTensors."""
-    weight = getattr(module, "weight", None)
-    if type(module).forward is not nn.Linear.forward or weight is None or not is_distributed(weight):
+    weight: Any = getattr(module, "weight", None)
+    if type(module).forward is not nn.Linear.forward or not is_distributed(weight):
         return hidden, read_module(module)
     mesh = weight.device_mesh
     if mesh.ndim != 1 or not weight.placements[0].is_shard(0):

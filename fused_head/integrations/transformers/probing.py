@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ...engine import Head
+from ...engine.ranks import is_distributed
 from ...stats import token_stats
-from .interception import has_own_forward, instead_of_forward, is_distributed, local_problem
+from .interception import has_own_forward, instead_of_forward, local_problem
 
 # Under any cap the first is on the straight part of the tanh, and the second on the flat part.
 TINY, HUGE = 2.0**-20, 2.0**30

@@ -69,9 +69,13 @@ def forecast_for(trainer: Any, inputs: Mapping[str, Any], notice: Notice, scorer
         notice.give()
         return Forecast()
     recipe, device = _recipe(trainer, inputs, scorer.layout.count), scorer.layout.device
-    names = {"old_logps": "old_per_token_logps", "ref_logps": "ref_per_token_logps"}
-    names |= {"gen_logps": "sampling_per_token_logps", "advantages": "advantages", "rollout_weights": ""}
-    given = {ours: inputs.get(theirs) for ours, theirs in names.items()}
+    given = {
+        "advantages": inputs["advantages"],
+        "old_logps": inputs.get("old_per_token_logps"),
+        "ref_logps": inputs.get("ref_per_token_logps"),
+        "gen_logps": inputs.get("sampling_per_token_logps"),
+        "rollout_weights": None,
+    }
     given = {name: each if each is None else _with_prompt(inputs, each).to(device) for name, each in given.items()}
     return forecast_of(recipe, Batcher(recipe, scorer, given, None, None, {}), False, notice)
 

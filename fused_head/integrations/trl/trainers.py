@@ -9,7 +9,7 @@ import torch
 from ...engine import Forecast, Notice, Settings, Stats
 from ...scoring import Scorer
 from ..hosts import lacking, seam
-from ..transformers.attachment import attach, attachment_of
+from ..transformers.attachment import ATTRIBUTE, attach, attachment_of, without_peft
 from .scoring import Expectation, FusedCall
 
 Trainer = TypeVar("Trainer")
@@ -41,12 +41,12 @@ def _models(trainer: Any) -> list[Any]:
         raise TypeError(f"trainer is a {type(trainer).__name__}; pass one of TRL's trainers, once it is built.")
     wrapped = (getattr(trainer, name, None) for name in ("model", "ref_model"))
     models = (trainer.accelerator.unwrap_model(each, keep_torch_compile=False) for each in wrapped if each is not None)
-    return [model.get_base_model() if hasattr(model, "get_base_model") else model for model in models]
+    return list(map(without_peft, models))
 
 
 def _head_options(model: Any) -> tuple[float, bool, tuple[str, ...]]:
     """What the trainer asked of TRL's own head. Each trainer names these differently, but all leave them here."""
-    attachment = vars(model).get("_fused_head")
+    attachment = vars(model).get(ATTRIBUTE)
     for forward in (model.forward, vars(model).get("_original_forward"), attachment and attachment.forward):
         function = getattr(forward, "__func__", None)
         if inspect.isfunction(function) and function.__code__.co_name == "_fused_forward":
