@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-import torch
+import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from .engine.ranks import from_every_rank
 Boundaries = Tensor | Sequence[int]
 
 
-def checked_bounds(cu_seqlens: Tensor, size: int) -> Tensor:
+def checked_bounds(cu_seqlens: Tensor, size: int) -> list[int]:
     check_integers("cu_seqlens", cu_seqlens)
     bounds = cu_seqlens.tolist() if cu_seqlens.dim() == 1 else []
     if not bounds or bounds[0] != 0 or bounds[-1] != size or bounds != sorted(bounds):
@@ -20,13 +20,17 @@ def checked_bounds(cu_seqlens: Tensor, size: int) -> Tensor:
             f"cu_seqlens must be a vector that rises from 0 to {size}, the number of positions in token_ids, but is "
             f"{cu_seqlens}. If the tokens were shifted by one, shift it too."
         )
-    return cu_seqlens.long()
+    return bounds
 
 
-def segment_bounds(segment_ids: Tensor, live: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor | None, Tensor]:
-    check_integers("segment_ids", segment_ids)
-    ranked, order = segment_ids.long().sort(stable=True)
-    present = {each for rank in from_every_rank(ranked.unique_consecutive().tolist(), group) for each in rank}
+def segment_bounds(
+    segment_ids: np.ndarray, live: np.ndarray, group: dist.ProcessGroup | None
+) -> tuple[np.ndarray | None, list[int]]:
+    """The order that sorts the flat `segment_ids`, unless they are sorted, and where each sequence then starts."""
+    order = segment_ids.argsort(kind="stable") if (segment_ids[1:] < segment_ids[:-1]).any() else None
+    ranked = segment_ids if order is None else segment_ids[order]
+    own = ranked[:1].tolist() + ranked[1:][ranked[1:] != ranked[:-1]].tolist()
+    present = {each for rank in from_every_rank(own, group) for each in rank}
     named = {each for each in present if each >= 0}
     # A gap would count as an empty sequence, and silently change the normaliser.
     if max(named, default=-1) >= len(named) or (live & (segment_ids < 0)).any():
@@ -34,5 +38,4 @@ def segment_bounds(segment_ids: Tensor, live: Tensor, group: dist.ProcessGroup |
             "segment_ids must number the sequences 0, 1, 2, ... with no gap, and may be negative only where masked, "
             f"but holds {len(present)} values from {min(present)} to {max(present)}. Renumber them, or pass cu_seqlens."
         )
-    bounds = torch.searchsorted(ranked, torch.arange(len(named) + 1, device=ranked.device))
-    return None if torch.equal(ranked, segment_ids.long()) else order, bounds
+    return order, ranked.searchsorted(np.arange(len(named) + 1)).tolist()

@@ -4,7 +4,9 @@ Masked slots are left behind here, so nothing that they hold can reach a result.
 """
 
 from functools import cached_property
+from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -19,7 +21,7 @@ IGNORED_ID = -100
 class Layout:
     """Where the live tokens of a batch are. Building one waits for the device.
 
-    The work is done on the host, where these small steps are quicker than their launches would be.
+    The device idles until this is done, so it is done in NumPy, whose small steps are quicker than any launch.
 
     With `stakes`, a value for each token or sequence, the sequences whose stakes are all 0 go last, and `idle` counts
     their tokens.
@@ -39,29 +41,26 @@ class Layout:
         self.packed = cu_seqlens is not None or segment_ids is not None
         self.has_sequences = self.packed or len(self.shape) == 2
         check_integers("token_ids", token_ids)
-        live = self._live(token_ids.cpu().long(), vocabulary, mask)
+        token_ids = token_ids.long()
+        live = self._live(_on_host(token_ids), vocabulary, mask)
         order, bounds = self._boundaries(live, cu_seqlens, segment_ids, group)
 
-        def per_sequence(flags: Tensor) -> list[int]:
-            if bounds is None:
-                return flags.sum(-1).flatten().tolist()
-            ordered = flags.flatten() if order is None else flags.flatten()[order]
-            return torch.nn.functional.pad(ordered.cumsum(0), (1, 0))[bounds].diff().tolist()
+        def per_sequence(flags: np.ndarray) -> list[int]:
+            ordered = flags if order is None else flags[order]
+            return [int(np.count_nonzero(ordered[start:stop])) for start, stop in pairwise(bounds)]
 
         counts, places = per_sequence(live), order
         self.count, self.idle, self._sequence_count = sum(counts), 0, len(counts)
         self._sequence_order: list[int] | None = None
-        if self.count < live.numel():
-            places = live.flatten().nonzero().flatten() if order is None else order[live.flatten()[order]]
+        if self.count < len(live):
+            places = live.nonzero()[0] if order is None else order[live[order]]
         if stakes is not None:
             by_token = self.check_spread("advantages", stakes)
-            staked = (
-                per_sequence(live & (stakes.cpu().reshape(self.shape) != 0)) if by_token else stakes.flatten().tolist()
-            )
+            staked = per_sequence(live & _on_host(stakes.bool())) if by_token else stakes.flatten().tolist()
             counts, places = self._idle_last(counts, places, staked)
-        self.index = None if places is None else places.to(self.device, non_blocking=True)
+        self.index = None if places is None else torch.from_numpy(places).to(self.device, non_blocking=True)
         self.sequences = Sequences(counts, self.device, group)
-        self.ids = self.take(token_ids.long())
+        self.ids = self.take(token_ids)
 
     def take(self, values: Tensor) -> Tensor:
         """The live entries of a tensor whose shape starts with the batch's."""
@@ -114,10 +113,10 @@ class Layout:
             return self.sequences.ids
         return on_device(self._sequence_order, self.device)[self.sequences.ids]
 
-    def _live(self, ids: Tensor, vocabulary: int, mask: Tensor | None) -> Tensor:
-        live = torch.ones_like(ids, dtype=torch.bool) if mask is None else self.check_per_token("mask", mask).cpu()
-        if live.dtype != torch.bool:
-            given, live = live, live.bool()
+    def _live(self, ids: np.ndarray, vocabulary: int, mask: Tensor | None) -> np.ndarray:
+        live = np.ones(len(ids), bool) if mask is None else _on_host(self.check_per_token("mask", mask))
+        if live.dtype != bool:
+            given, live = live, live != 0
             if (given != live).any():
                 raise ValueError("mask holds values other than 0 and 1; pass weights as rollout_weights or advantages.")
         if _stray(ids, vocabulary) is not None:
@@ -130,11 +129,15 @@ class Layout:
         return live
 
     def _boundaries(
-        self, live: Tensor, cu_seqlens: Boundaries | None, segment_ids: Tensor | None, group: dist.ProcessGroup | None
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """For a packed batch, the order that brings each sequence together, if it is not, and where each starts."""
+        self,
+        live: np.ndarray,
+        cu_seqlens: Boundaries | None,
+        segment_ids: Tensor | None,
+        group: dist.ProcessGroup | None,
+    ) -> tuple[np.ndarray | None, list[int]]:
+        """The order that brings each sequence together, if it is not, and where each starts."""
         if not self.packed:
-            return None, None
+            return None, [row * self.shape[-1] for row in range(self.shape[:-1].numel() + 1)]
         if cu_seqlens is not None and segment_ids is not None:
             raise ValueError("cu_seqlens and segment_ids both mark the sequences; pass only one of them.")
         if len(self.shape) == 2 and self.shape[0] != 1:
@@ -143,24 +146,29 @@ class Layout:
                 f"token_ids has shape {tuple(self.shape)}; flatten it, or leave that out if each row is a sequence."
             )
         if segment_ids is not None:
-            return segment_bounds(
-                self.check_per_token("segment_ids", segment_ids).flatten().cpu(), live.flatten(), group
-            )
-        return None, checked_bounds(torch.as_tensor(cu_seqlens, device="cpu"), live.numel())
+            check_integers("segment_ids", self.check_per_token("segment_ids", segment_ids))
+            return segment_bounds(_on_host(segment_ids), live, group)
+        return None, checked_bounds(torch.as_tensor(cu_seqlens, device="cpu"), len(live))
 
     def _idle_last(
-        self, counts: list[int], places: Tensor | None, stakes: list[int]
-    ) -> tuple[list[int], Tensor | None]:
+        self, counts: list[int], places: np.ndarray | None, stakes: list[int]
+    ) -> tuple[list[int], np.ndarray | None]:
         """The sequences' lengths and the tokens' places, in their new order."""
         self.idle = sum(count for count, stake in zip(counts, stakes, strict=True) if stake == 0)
         if not self.idle:
             return counts, places
         self._sequence_order = order = sorted(range(len(counts)), key=lambda each: stakes[each] == 0)
-        runs = (torch.arange(self.count, device="cpu") if places is None else places).split(counts)
-        return [counts[each] for each in order], torch.cat([runs[each] for each in order])
+        places, cuts = np.arange(self.count) if places is None else places, [0, *accumulate(counts)]
+        return [counts[each] for each in order], np.concatenate([places[cuts[each] : cuts[each + 1]] for each in order])
 
 
-def _stray(ids: Tensor, vocabulary: int) -> int | None:
+def _on_host(values: Tensor) -> np.ndarray:
+    """Flat, and only to be read. NumPy has no bf16 or 8-bit floats."""
+    values = values.cpu()
+    return (values.detach().double() if values.is_floating_point() else values).numpy().ravel()
+
+
+def _stray(ids: np.ndarray, vocabulary: int) -> int | None:
     """An id outside the vocabulary, if there is one."""
-    extremes = map(int, ids.aminmax()) if ids.numel() else ()
+    extremes = (int(ids.min()), int(ids.max())) if len(ids) else ()
     return next((each for each in extremes if not 0 <= each < vocabulary), None)
