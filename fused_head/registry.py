@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -40,7 +40,7 @@ class Objective:
     def built_in(self) -> bool:
         return self.definition.__module__ == "fused_head.objectives"
 
-    @property
+    @cached_property
     def options(self) -> Mapping[str, inspect.Parameter]:
         parameters = list(inspect.signature(self.definition).parameters.items())
         return dict(parameters if inspect.isclass(self.definition) else parameters[1:])

@@ -1,5 +1,7 @@
 """Which back end a call runs on."""
 
+from functools import cache
+
 import torch
 
 from .backend import Backend
@@ -8,12 +10,16 @@ from .torch_backend import TorchBackend
 
 
 def backend_for(inputs: Inputs, setup: Setup, logps_only: bool) -> Backend:
-    name, device = setup.settings.backend, inputs.hidden.device
-    if name == "torch" or (name == "auto" and (device.type != "cuda" or setup.dtype == torch.float64)):
-        return TorchBackend(inputs, setup, logps_only)
+    return _kind(setup.settings.backend, inputs.hidden.device, setup.dtype)(inputs, setup, logps_only)
+
+
+@cache
+def _kind(name: str, device: torch.device, dtype: torch.dtype) -> type[Backend]:
+    if name == "torch" or (name == "auto" and (device.type != "cuda" or dtype == torch.float64)):
+        return TorchBackend
     try:
         from .triton_backend import TritonBackend
     except ModuleNotFoundError as error:
         raise ImportError('The Triton back end needs Triton: install it, or pass backend="torch".') from error
-    TritonBackend.check(device, setup.dtype)
-    return TritonBackend(inputs, setup, logps_only)
+    TritonBackend.check(device, dtype)
+    return TritonBackend

@@ -1,6 +1,6 @@
 """The GPU back end: our matmul makes the scores and the softmax, and cuBLAS does the two backward matmuls."""
 
-from functools import cache, cached_property
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -24,7 +24,6 @@ class TritonBackend(Backend):
     repeatable = True
 
     @staticmethod
-    @cache
     def check(device: torch.device, dtype: torch.dtype) -> None:
         if dtype == torch.float64:
             raise ValueError('backend="triton" has no float64; pass backend="torch".')
