@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .engine.checks import check_choice, check_flag, check_number
+from .engine.checks import check_bound, check_choice, check_flag
 from .sequences import Sequences
 from .tokens import ratio_of
 
@@ -35,7 +35,7 @@ class Correction:
             )
         for name in ("truncated_importance_sampling_ratio", "truncated_importance_sampling_ratio_min"):
             if (bound := getattr(self, name)) is not None:
-                check_number(name, bound, least=0)
+                check_bound(name, bound, least=0)
                 if self.mode is None:
                     raise ValueError(f"{name} bounds a correction; pass rollout_correction or force_on_policy_tis too.")
         low, high = self.bounds

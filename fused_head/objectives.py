@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .engine.checks import check_number
+from .engine.checks import check_bound, check_number
 from .registry import register
 from .tokens import LOG_RATIO_LIMIT, Tokens, ratio_of
 
@@ -21,8 +21,8 @@ class Clipped:
     epsilon_high: float | None = None
 
     def __post_init__(self) -> None:
-        check_number("epsilon_low", self.epsilon_low, least=0)
-        check_number("epsilon_high", self.high, least=0)
+        check_bound("epsilon_low", self.epsilon_low, least=0)
+        check_bound("epsilon_high", self.high, least=0)
 
     @property
     def high(self) -> float:
@@ -47,7 +47,7 @@ class Ppo(Clipped):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.delta is not None:
-            check_number("delta", self.delta, above=0)
+            check_bound("delta", self.delta, above=0)
 
     def __call__(self, tokens: Tokens) -> Tensor:
         return self.surrogate(tokens.ratio, tokens.advantages)
@@ -86,7 +86,7 @@ class Cispo:
     epsilon_high: float = 5.0
 
     def __post_init__(self) -> None:
-        check_number("epsilon_high", self.epsilon_high)
+        check_bound("epsilon_high", self.epsilon_high)
         if self.epsilon_high < 1:
             raise ValueError(
                 f"cispo's epsilon_high is an absolute cap on the ratio, so {self.epsilon_high} would cap on-policy "
@@ -105,7 +105,7 @@ class AnyCapCispo(Cispo):
     """CISPO as Liger and TRL have it, which take a cap below 1."""
 
     def __post_init__(self) -> None:
-        check_number("epsilon_high", self.epsilon_high, least=0)
+        check_bound("epsilon_high", self.epsilon_high, least=0)
 
 
 @register("sapo", "sequence_mean")
@@ -197,7 +197,7 @@ class ClipCov(Ppo):
         super().__post_init__()
         check_number("clip_cov_ratio", self.clip_cov_ratio, above=0, most=1)
         check_number("clip_cov_lb", self.clip_cov_lb)
-        check_number("clip_cov_ub", self.clip_cov_ub, above=self.clip_cov_lb)
+        check_bound("clip_cov_ub", self.clip_cov_ub, above=self.clip_cov_lb)
 
     def __call__(self, tokens: Tokens) -> Tensor:
         loss, covariance = self.surrogate(tokens.ratio, tokens.advantages), _covariance(tokens)

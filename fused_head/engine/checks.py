@@ -20,6 +20,12 @@ def check_number(
         raise ValueError(f"{name} must be finite{wanted}, but is {value!r}.")
 
 
+def check_bound(name: str, value: object, **limits: float) -> None:
+    """`check_number` for an option that clips, which infinity turns off."""
+    if not (isinstance(value, Real) and value == math.inf):
+        check_number(name, value, **limits)
+
+
 def check_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, but is {value!r}.")

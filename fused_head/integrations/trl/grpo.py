@@ -21,7 +21,8 @@ from .trainers import accelerate_trainer, policy_call
 
 ADVICE = (
     "This happens with top_entropy_quantile, which needs the whole batch before any gradient, with vespo under a "
-    "sequence-level vLLM correction, and with a loss that a subclass changes."
+    "sequence-level vLLM correction, with a value that PolicyLoss refuses, such as a negative beta, and with a loss "
+    "that a subclass changes."
 )
 SEAMS = ("_compute_loss", "_get_per_token_logps_and_entropies")
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
@@ -68,7 +69,13 @@ def forecast_for(trainer: Any, inputs: Mapping[str, Any], notice: Notice, scorer
     if trainer.top_entropy_quantile < 1 or trainer.loss_type not in LOSS_TYPES:
         notice.give()
         return Forecast()
-    recipe, device = _recipe(trainer, inputs, scorer.layout.count), scorer.layout.device
+    try:
+        recipe = _recipe(trainer, inputs, scorer.layout.count)
+    except (ValueError, TypeError):
+        # TRL takes values that `PolicyLoss` refuses, and its loss is the one that counts.
+        notice.give()
+        return Forecast()
+    device = scorer.layout.device
     given = {
         "advantages": inputs["advantages"],
         "old_logps": inputs.get("old_per_token_logps"),
