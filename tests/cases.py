@@ -12,6 +12,13 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TRUNCATION = ("top_k", "top_p", "support_ids")
 GRADIENTS = ("d_hidden", "d_weight", "d_bias")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# Each gives the same values in another layout.
+VIEWS = {
+    "sliced": lambda t: torch.cat([t, t], 1)[:, : t.shape[1]],
+    "strided": lambda t: t.repeat_interleave(2, -1)[..., ::2],
+    "transposed": lambda t: t.mT.contiguous().mT,
+    "odd offset": lambda t: torch.cat([t.flatten()[:1], t.flatten()])[1:].view_as(t),
+}
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,8 @@ def rollout_weights(old, gen, mask, o):
 
 
 def policy_term(kind, o, logps, d, a, m, w, keep):
+    """From the options o, the log-ratios d, the advantages a, the mask m and the rollout weights w."""
+
     def mean(x, over=m):
         return (x * over).sum(1, keepdim=True) / over.sum(1, keepdim=True).clamp(min=1)
 

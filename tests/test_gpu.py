@@ -39,7 +39,8 @@ def test_slabs_in_the_memory_of_the_weight_s_gradient(chunk_size):
     ids=["chunk x V past 2^31", "V x H past 2^31", "H of 16,384", "one long sequence", "a million tokens"],
 )
 @pytest.mark.parametrize("kind", ["dapo", "kl_cov"])
-def test_the_last_rows_are_right(kind, count, width, vocabulary, chunk_size):
+@pytest.mark.xdist_group("tens of GiB")
+def test_the_last_rows_are_right(backend, kind, count, width, vocabulary, chunk_size):
     torch.manual_seed(0)
     hidden = (2 * torch.randn(1, count, width, device="cuda", dtype=torch.bfloat16)).requires_grad_()
     weight = torch.randn(vocabulary, width, device="cuda", dtype=torch.bfloat16).div_(width**0.5).requires_grad_()
@@ -47,7 +48,7 @@ def test_the_last_rows_are_right(kind, count, width, vocabulary, chunk_size):
     # The earlier tokens are worked on like any others, but leave no trace in the gradient.
     advantages = torch.full((1, count), 1e-20, device="cuda")
     advantages[:, last] = count
-    out = PolicyLoss(kind, chunk_size=chunk_size)(hidden, weight, ids, advantages=advantages)
+    out = PolicyLoss(kind, backend=backend, chunk_size=chunk_size)(hidden, weight, ids, advantages=advantages)
     out.loss.backward()
 
     rows = hidden[0, last].detach().double()

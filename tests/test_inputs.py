@@ -6,16 +6,10 @@ from torch import nn
 
 from fused_head import Head, PolicyLoss, token_stats
 
-from .cases import DEVICE, assert_same_bits, check_loss, make_case, our_loss, our_stats, results
+from .cases import DEVICE, VIEWS, assert_same_bits, check_loss, make_case, our_loss, our_stats
 
 CASE = make_case(torch.bfloat16, shape=(4, 4), vocabulary=50)
 EXACT = make_case(torch.float64, shape=(5, 8), vocabulary=50)
-VIEWS = {
-    "sliced": lambda t: torch.cat([t, t], 1)[:, : t.shape[1]],
-    "strided": lambda t: t.repeat_interleave(2, -1)[..., ::2],
-    "transposed": lambda t: t.mT.contiguous().mT,
-    "odd offset": lambda t: torch.cat([t.flatten()[:1], t.flatten()])[1:].view_as(t),
-}
 
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
@@ -50,6 +44,20 @@ def test_masked_values_never_reach_the_result(backend, rubbish):
 def test_any_mask_dtype_and_int32_ids(backend, dtype):
     found = our_stats(CASE.but(mask=CASE.mask.to(dtype), ids=CASE.ids.int()), backend=backend)
     assert_same_bits(found, our_stats(CASE, backend=backend))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int64], ids=str)
+def test_any_dtype_of_segment_ids(dtype):
+    packed = CASE.but(hidden=CASE.hidden.flatten(0, 1), ids=CASE.ids.flatten(), mask=CASE.mask.flatten())
+    segments, inputs = torch.arange(16, device=DEVICE) % 4, CASE.rollout()
+    found = our_loss(packed, "gspo", inputs | dict(segment_ids=segments.to(dtype)))
+    assert_same_bits(found, our_loss(packed, "gspo", inputs | dict(segment_ids=segments.int())))
+
+
+def test_a_mask_and_advantages_that_came_out_of_a_graph():
+    advantages = CASE.noise(1).bfloat16() * (torch.arange(4, device=DEVICE) > 0)[:, None]
+    tracked = dict(advantages=advantages.clone().requires_grad_(), mask=CASE.mask.float().requires_grad_())
+    assert_same_bits(our_loss(CASE, "grpo", tracked), our_loss(CASE, "grpo", dict(advantages=advantages.float())))
 
 
 def test_an_id_of_minus_100_is_masked(backend):
@@ -129,5 +137,6 @@ def test_lora_on_the_head_is_used_and_trained(backend, base_trains, chunk_size):
     leaves = [hidden, *(each for each in model.parameters() if each.requires_grad)]
     ours = PolicyLoss("cross_entropy", backend=backend, chunk_size=chunk_size)(hidden, model.head, EXACT.ids).loss
     exact = nn.functional.cross_entropy(model.head(hidden).double().mT, EXACT.ids)
-    torch.testing.assert_close(torch.autograd.grad(ours, leaves), torch.autograd.grad(exact, leaves))
-    assert results(PolicyLoss("cross_entropy")(hidden, model.head, EXACT.ids).loss, leaves[-1:])["d_hidden"].any()
+    found = torch.autograd.grad(ours, leaves)
+    assert all(each.any() for each in found)
+    torch.testing.assert_close(found, torch.autograd.grad(exact, leaves))

@@ -1,5 +1,6 @@
 """Every objective and option against the oracle. They sit above the engine, so most run in float64."""
 
+import math
 import pickle
 from dataclasses import dataclass
 
@@ -16,7 +17,8 @@ KINDS = ["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "gspo", "gspo_token
 KINDS += ["reinforce", "clip_cov", "kl_cov"]
 TIS = dict(truncated_importance_sampling_ratio=1.3, truncated_importance_sampling_ratio_min=0.7)
 CASE = make_case(torch.float64, shape=(6, 9), vocabulary=50)
-# The first loss type's result must change with the option, which the second dict holds.
+SINGLE = make_case(torch.float32, shape=(6, 9), vocabulary=50)
+# A loss type, the options that it starts from, and a change to them that must move its result.
 OPTIONS = [
     ("grpo", {}, dict(epsilon_low=0.05)),
     ("grpo", {}, dict(epsilon_high=0.4)),
@@ -76,6 +78,23 @@ def test_each_option_takes_effect(kind, base, change):
     assert not torch.allclose(changed["d_weight"], our_loss(CASE, kind, inputs, **base)["d_weight"], atol=1e-9)
 
 
+@pytest.mark.parametrize(
+    ("kind", "base", "name"),
+    [
+        *((kind, {}, name) for kind in ("grpo", "gmpo") for name in ("epsilon_low", "epsilon_high")),
+        ("grpo", {}, "delta"),
+        ("cispo", {}, "epsilon_high"),
+        ("clip_cov", NEEDED["clip_cov"], "clip_cov_ub"),
+        ("dapo", dict(rollout_correction="token_mask"), "truncated_importance_sampling_ratio"),
+    ],
+    ids=str,
+)
+def test_a_bound_of_infinity_clips_nothing(kind, base, name):
+    inputs = CASE.rollout("old", "gen")
+    found = check_loss(CASE, kind, inputs, chunk_size=20, **base, **{name: math.inf})
+    torch.testing.assert_close(found, our_loss(CASE, kind, inputs, **base, **{name: 1e9}))
+
+
 def test_cross_entropy_is_torch_s():
     ids = CASE.ids.masked_fill(~CASE.mask, -100)
     found = check_loss(CASE.but(ids=ids), "cross_entropy", {}, chunk_size=7)
@@ -98,9 +117,13 @@ def test_sequences_without_an_advantage(kind, idle, chunk_size):
 
 
 @pytest.mark.parametrize("shape", [(6,), (6, 1), (6, 9)], ids=str)
-def test_rollout_weights_scale_the_policy_term_and_not_the_kl(shape):
-    weights = 0.01 * (1 + CASE.noise(4, shape).abs())
-    check_loss(CASE, "grpo", CASE.rollout("old", "ref") | dict(rollout_weights=weights), beta=0.5, chunk_size=10)
+def test_rollout_weights_scale_the_policy_term_and_not_the_kl(backend, shape):
+    inputs = SINGLE.rollout("old", "ref") | dict(rollout_weights=0.01 * (1 + SINGLE.noise(4, shape).abs()))
+    check_loss(SINGLE, "grpo", inputs, beta=0.5, backend=backend, chunk_size=10)
+
+
+def test_gspo_s_kl_factor_is_each_token_s_own_ratio(backend):
+    check_loss(SINGLE, "gspo", SINGLE.rollout("old", "ref"), beta=0.5, backend=backend, chunk_size=20)
 
 
 def test_on_policy_tis_leaves_unscored_tokens_uncorrected():

@@ -10,12 +10,15 @@ import zipfile
 from dataclasses import fields
 from pathlib import Path
 
-import pytest
-
 import fused_head
 from fused_head import Head, LogicalStep, PolicyLoss, Tokens, attach, detach, objective, token_stats
+from fused_head.corrections import Correction
+from fused_head.engine import Settings
+from fused_head.metrics import Reporting
 from fused_head.output import LossOutput, TokenStats
-from fused_head.profile.__main__ import main as profile
+from fused_head.penalties import Penalties
+from fused_head.registry import find
+from fused_head.selection import Selection
 
 from .test_docs import ROOT, blocks
 
@@ -45,6 +48,27 @@ FIELDS = {
     Tokens: "logps entropy log_ratio ratio extras",
     LogicalStep: "num_tokens num_sequences",
 }
+PPO = "epsilon_low=0.2, epsilon_high=None, delta=None"
+OWN_OPTIONS = {
+    **dict.fromkeys(["grpo", "dapo", "bnpo", "dr_grpo", "luspo"], PPO),
+    **dict.fromkeys(["gspo", "gspo_token"], "epsilon_low=0.0003, epsilon_high=0.0004, delta=None"),
+    **dict.fromkeys(["reinforce", "cross_entropy"], ""),
+    "cispo": "epsilon_high=5.0",
+    "sapo": "sapo_temperature_pos=1.0, sapo_temperature_neg=1.05",
+    "vespo": "vespo_k_pos=2.0, vespo_lambda_pos=3.0, vespo_k_neg=3.0, vespo_lambda_neg=2.0",
+    "gmpo": "epsilon_low=0.4, epsilon_high=None",
+    "clip_cov": f"{PPO}, clip_cov_ratio=0.0002, clip_cov_lb=1.0, clip_cov_ub=5.0",
+    "kl_cov": "kl_cov_ratio=0.0002, ppo_kl_coef=0.1",
+    "rltt": "loop_weight_exponent=0.0",
+}
+SHARED_OPTIONS = {
+    Penalties: "beta=0.0, kl_estimator='k3', use_bias_correction_kl=True, entropy_coef=0.0",
+    Selection: "top_entropy_quantile=1.0, off_policy_mask_threshold=None",
+    Correction: "rollout_correction=None, force_on_policy_tis=False, truncated_importance_sampling_ratio=None, "
+    "truncated_importance_sampling_ratio_min=None",
+    Reporting: "metrics='auto', pipeline_parallel=1",
+    Settings: ENGINE.removeprefix("temperature=1.0, "),
+}
 
 
 def plain_signature(function):
@@ -65,6 +89,14 @@ def test_public_names():
     ]
     assert {each: plain_signature(each) for each in SIGNATURES} == SIGNATURES
     assert {kind: " ".join(each.name for each in fields(kind) if each.name[0] != "_") for kind in FIELDS} == FIELDS
+
+
+def test_the_options_of_policy_loss_and_their_defaults():
+    def own(name):
+        return ", ".join(f"{option}={each.default}" for option, each in find(name).options.items())
+
+    assert {name: own(name) for name in OWN_OPTIONS} == OWN_OPTIONS
+    assert {part: plain_signature(part) for part in SHARED_OPTIONS} == SHARED_OPTIONS
 
 
 def test_public_names_of_the_integrations():
@@ -110,37 +142,3 @@ main(["--hidden-size", "8", "--vocab-size", "50"])
 """
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "CUDA_VISIBLE_DEVICES": ""}
     assert b"workspace MiB" in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment)
-
-
-def test_the_profile_splits_the_peak(tmp_path, capsys):
-    (tmp_path / "config.json").write_text('{"model_type": "gemma2", "hidden_size": 128, "vocab_size": 8192}')
-    profile([str(tmp_path), "--tokens", "2048", "--dtype", "float32", "--loss-type", "dr_grpo"])
-    out, progress = capsys.readouterr()
-    ours, full = ([float(each.replace(",", "")) for each in line.split()[-3:]] for line in out.splitlines()[-2:])
-    assert ours[1] == full[1] == (2048 + 8192) * 128 * 4 / 2**20 and "round 1" in progress
-    assert ours[0] == pytest.approx(ours[1] + ours[2], abs=0.11) and ours[0] < full[0]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ("--hidden-size 4096 --vocab-size 1000 --tokens 99999999999", "does not fit the device"),
-        ("--hidden-size 8", "both --hidden-size and --vocab-size"),
-        ("--hidden-size 8 --vocab-size 0", "no whole number above 0"),
-        ("--hidden-size 8 --vocab-size 9 --loss-type ppo", "choose one of"),
-        ("--hidden-size 512 --vocab-size 90000 --max-workspace 1", "the least that works"),
-        ("./no/such/folder", "no/such/folder"),
-    ],
-)
-def test_the_profile_reports_bad_input_without_a_traceback(arguments, message, capsys):
-    with pytest.raises(SystemExit) as stopped:
-        profile(arguments.split())
-    assert stopped.value.code and message in capsys.readouterr().err
-
-
-@pytest.mark.gpu
-def test_the_profile_saves_a_timeline(tmp_path):
-    import pickle
-
-    profile(["--hidden-size", "64", "--vocab-size", "5000", "--timeline", str(tmp_path / "timeline")])
-    assert any(pickle.loads((tmp_path / "timeline").read_bytes())["device_traces"])

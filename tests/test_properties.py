@@ -4,8 +4,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from .cases import DEVICE, DTYPES, check_loss, check_stats, make_case
-from .test_inputs import VIEWS
+from .cases import DEVICE, DTYPES, VIEWS, check_loss, check_stats, make_case
 
 
 def quick(examples):

@@ -5,7 +5,7 @@ import torch
 
 from fused_head import LogicalStep, PolicyLoss
 
-from .cases import DEVICE, make_case
+from .cases import DEVICE, assert_matches, dense_loss, make_case, results
 
 CASE = make_case(torch.float64, shape=(6, 8), vocabulary=50)
 CASE.mask[0], CASE.mask[1], CASE.mask[4] = torch.arange(8) < 1, torch.arange(8) < 7, False
@@ -51,6 +51,22 @@ def test_any_split_is_the_single_batch(kind, packed):
     )
     found = update(loss_fn, [[0], [5, 1, 3], [4], [2]], packed)
     torch.testing.assert_close(found, single_batch(loss_fn), rtol=1e-11, atol=1e-14)
+
+
+@pytest.mark.parametrize("kind", ["grpo", "dapo"])
+def test_lengths_1_and_7_as_two_micro_batches(backend, kind):
+    case = make_case(shape=(2, 8), vocabulary=50).but(mask=CASE.mask[:2])
+    (hidden, weight, _), inputs = case.leaves(), case.rollout("old")
+    loss_fn, step = PolicyLoss(kind, backend=backend, chunk_size=4), LogicalStep.from_masks(case.mask.split(1))
+
+    def share(row):
+        own = {name: each[row, None] for name, each in (inputs | dict(mask=case.mask)).items()}
+        return loss_fn(hidden[row, None], weight, case.ids[row, None], step=step, **own)
+
+    first, second = share(0), share(1)
+    loss = first.loss + second.loss
+    found = results(loss, [hidden, weight], loss=loss, logps=torch.cat([first.logps, second.logps]))
+    assert_matches(found, lambda dtype: dense_loss(case, dtype, kind, inputs), torch.float32)
 
 
 def test_bnpo_is_the_mean_of_its_micro_batches_means():

@@ -11,6 +11,7 @@ from torch import nn
 
 from fused_head import PolicyLoss, attach, detach, token_stats
 
+from ..cases import DEVICE
 from .models import FAMILIES, SIZES, batch, dense_logps, gradient_error, gradients, sharpened, tiny
 
 
@@ -31,6 +32,23 @@ def test_family(family):
     before = model(**batch()).loss
     check(attach(model))
     assert model(**batch()).loss == before
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma2", "granite", "phi"], ids=["tied", "capped", "scaled", "biased"])
+def test_a_loss_on_each_back_end_and_device(backend, family):
+    inputs = {name: each.to(DEVICE) for name, each in batch().items()}
+    advantages = torch.tensor([1.0, 0.0, -0.5], device=DEVICE)
+
+    def dense(dtype):
+        model = tiny(family).to(DEVICE, dtype)
+        return gradients(model, -(advantages[:, None] * dense_logps(model, **inputs)[0]).sum())
+
+    model = attach(tiny(family).to(DEVICE))
+    loss_fn = PolicyLoss("reinforce", normalizer="sum", backend=backend, chunk_size=4)
+    found = gradients(model, model(**inputs, head_fn=partial(loss_fn, advantages=advantages))[0].loss)
+    exact = dense(torch.float64)
+    own = max(gradient_error(dense(torch.float32), exact), 4 * torch.finfo(torch.float32).eps)
+    assert gradient_error(found, exact) < 4 * own
 
 
 def test_a_vision_language_model():

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from ..cases import DEVICE
 from .models import gradient_error, gradients, tiny
 
 trl = pytest.importorskip("trl")
@@ -16,12 +17,16 @@ from fused_head.integrations.trl import GRPOTrainer, accelerate_trainer  # noqa:
 PRETRAINED = "distilbert/distilgpt2"
 PROMPTS = ["The movie was", "I thought that the food was", "It is", "The book about the sea is"] * 2
 CLOCKS = ("time", "second", "flos", "mfu")
+DEFAULTS = dict(max_steps=2, per_device_train_batch_size=4, gradient_accumulation_steps=2, optim="sgd")
+DEFAULTS |= dict(learning_rate=1e-2, max_grad_norm=1.0, use_cpu=DEVICE == "cpu", bf16=False)
+DEFAULTS |= dict(logging_steps=1, save_strategy="no", report_to=[], disable_tqdm=True)
 
 
 @pytest.fixture(autouse=True)
 def several_chunks(monkeypatch):
     """A call of one chunk would need no forecast."""
-    monkeypatch.setattr("fused_head.engine.torch_backend.TorchBackend.chunk_rows", 8)
+    kind = "triton_backend.TritonBackend" if DEVICE == "cuda" else "torch_backend.TorchBackend"
+    monkeypatch.setattr(f"fused_head.engine.{kind}.chunk_rows", 8)
 
 
 @pytest.fixture(scope="module")
@@ -60,18 +65,13 @@ def train(
             for name, each in follow[len(found) - 1].items() if follow else ():
                 model.get_parameter(name).grad.copy_(each)
 
-    options = (
-        dict(max_steps=2, learning_rate=1e-2, per_device_train_batch_size=4, gradient_accumulation_steps=2) | options
-    )
-    quiet = dict(logging_steps=1, save_strategy="no", report_to=[], disable_tqdm=True, use_cpu=True, bf16=False)
-    args = config(folder, optim="sgd", max_grad_norm=1.0, **quiet | options)
+    args = config(folder, **DEFAULTS | options)
     dataset = datasets.Dataset.from_dict(data or {"prompt": PROMPTS})
     transformers.set_seed(0)
-    keywords = dict(args=args, train_dataset=dataset, processing_class=tokenizer, callbacks=[Recorder()]) | (
-        keywords or {}
-    )
-    trainer = after(make(model if isinstance(model, str) else copy.deepcopy(model), **keywords))
+    common = dict(args=args, train_dataset=dataset, processing_class=tokenizer, callbacks=[Recorder()])
+    trainer = after(make(model if isinstance(model, str) else copy.deepcopy(model), **common, **keywords or {}))
     trainer.train()
+    assert trainer.model.device.type == DEVICE
     logs = [
         {name: each for name, each in log.items() if not any(map(name.__contains__, CLOCKS))}
         for log in trainer.state.log_history
@@ -83,13 +83,17 @@ def whole_error(found, expected):
     return gradient_error(*({"all": torch.cat([each.flatten() for each in run.values()])} for run in (found, expected)))
 
 
-def assert_same(ours, stock, error=gradient_error):
-    assert len(ours[0]) == len(stock[0]) > 1
-    for found, expected in zip(ours[0], stock[0], strict=True):
+def compare(ours, stock, error=gradient_error):
+    """Run both and return our logs. Ours keeps the stock run's weights, since one rounding in those grows each step."""
+    stock_gradients, stock_logs = stock()
+    our_gradients, our_logs = ours(follow=stock_gradients)
+    assert len(our_gradients) == len(stock_gradients) > 1
+    for found, expected in zip(our_gradients, stock_gradients, strict=True):
         print(error(found, expected))
         assert error(found, expected) < 1e-5
-    for found, expected in zip(ours[1], stock[1], strict=True):
+    for found, expected in zip(our_logs, stock_logs, strict=True):
         assert found == pytest.approx(expected, rel=1e-4, abs=2e-5)
+    return our_logs
 
 
 def saved(model, folder):
@@ -108,9 +112,7 @@ def test_three_steps_on_a_pretrained_model(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED, pad_token="<|endoftext|>")
     options = dict(max_steps=3, max_completion_length=4, learning_rate=2e-3, beta=0.05, disable_dropout=True)
     run = partial(train, config=trl.GRPOConfig, **rollouts(PRETRAINED, tokenizer, tmp_path, **options))
-    stock = run(trl.GRPOTrainer)
-    # In float32, weights one rounding apart would already move this model's gradient by the bound.
-    assert_same(run(GRPOTrainer, follow=stock[0]), stock, whole_error)
+    compare(partial(run, GRPOTrainer), partial(run, trl.GRPOTrainer), whole_error)
 
 
 @pytest.mark.parametrize(
@@ -120,13 +122,14 @@ def test_three_steps_on_a_pretrained_model(tmp_path):
         dict(beta=0.1, entropy_coef=0.05, importance_sampling_level="sequence", loss_type="grpo"),
         dict(entropy_coef=0.05, use_adaptive_entropy=True, num_iterations=1),
         dict(cast_lm_head_to_fp32=True, beta=0.1),
+        dict(epsilon_high=float("inf"), pad_to_multiple_of=16),
     ],
     ids=str,
 )
 def test_the_forecast_hits(tokenizer, tmp_path, options):
     model = saved(tiny("gemma2", tie_word_embeddings=False), tmp_path)
     run = partial(train, config=trl.GRPOConfig, **rollouts(model, tokenizer, tmp_path, **options))
-    assert_same(run(GRPOTrainer), run(trl.GRPOTrainer))
+    compare(partial(run, GRPOTrainer), partial(run, trl.GRPOTrainer))
 
 
 def test_the_forecast_hits_under_mixed_precision(tokenizer, tmp_path):
@@ -155,7 +158,7 @@ def with_inputs(kind, add):
 )
 def test_masks_from_the_sampler(tokenizer, tmp_path, add):
     run = partial(train, config=trl.GRPOConfig, **rollouts(tiny(), tokenizer, tmp_path, entropy_coef=0.05))
-    assert_same(run(with_inputs(GRPOTrainer, add)), run(with_inputs(trl.GRPOTrainer, add)))
+    compare(partial(run, with_inputs(GRPOTrainer, add)), partial(run, with_inputs(trl.GRPOTrainer, add)))
 
 
 def squared(kind):
@@ -169,15 +172,14 @@ def squared(kind):
 
 @pytest.mark.parametrize(
     ("change", "options"),
-    [(lambda kind: kind, dict(top_entropy_quantile=0.5)), (squared, {})],
-    ids=["quantile", "subclass"],
+    [(lambda kind: kind, dict(top_entropy_quantile=0.5)), (lambda kind: kind, dict(beta=-0.1)), (squared, {})],
+    ids=["quantile", "negative beta", "subclass"],
 )
 def test_a_miss_is_right_and_told_once(tokenizer, tmp_path, change, options):
-    run = partial(train, config=trl.GRPOConfig, **rollouts(tiny(), tokenizer, tmp_path, **options))
+    run = partial(train, config=trl.GRPOConfig, **rollouts(saved(tiny(), tmp_path), tokenizer, tmp_path, **options))
     with pytest.warns(UserWarning, match="fused_head") as warned:
-        ours = run(change(GRPOTrainer))
+        compare(partial(run, change(GRPOTrainer)), partial(run, change(trl.GRPOTrainer)))
     assert sum("top_entropy_quantile" in str(each.message) for each in warned) == 1
-    assert_same(ours, run(change(trl.GRPOTrainer)))
 
 
 def test_grpo_with_lora_and_experts(tokenizer, tmp_path):
@@ -189,13 +191,13 @@ def test_grpo_with_lora_and_experts(tokenizer, tmp_path):
         trl.GRPOConfig,
         **rollouts(tiny("mixtral", output_router_logits=False), tokenizer, tmp_path, **options),
     )
-    assert_same(run(after=accelerate_trainer), run())
+    compare(partial(run, after=accelerate_trainer), run)
 
 
 def test_rloo(tokenizer, tmp_path):
     model = saved(tiny("granite"), tmp_path)
     run = partial(train, trl.RLOOTrainer, trl.RLOOConfig, **rollouts(model, tokenizer, tmp_path, learning_rate=1e-4))
-    assert_same(run(after=accelerate_trainer), run())
+    compare(partial(run, after=accelerate_trainer), run)
 
 
 @pytest.mark.parametrize("family", ["phi", "gemma2"])
@@ -203,17 +205,15 @@ def test_dpo(tokenizer, tmp_path, family):
     data = dict(prompt=PROMPTS, chosen=[" w1 w2 w3", " w4"] * 4, rejected=[" w5", " w6 w7"] * 4)
     model, options = tiny(family), dict(use_weighting=family == "phi", keywords=dict(ref_model=tiny(family, seed=1)))
     run = partial(train, trl.DPOTrainer, trl.DPOConfig, model, tokenizer, tmp_path, data, **options)
-    stock = run()
-    assert_same(run(after=accelerate_trainer), stock)
+    compare(partial(run, after=accelerate_trainer), run)
 
 
 @pytest.mark.parametrize("options", [{}, dict(loss_type="dft")], ids=str)
 def test_sft(tokenizer, tmp_path, options):
     data = dict(text=[f"{prompt} was was was" for prompt in PROMPTS])
     run = partial(train, trl.SFTTrainer, trl.SFTConfig, tiny("cohere"), tokenizer, tmp_path, data, **options)
-    ours = run(after=accelerate_trainer)
-    assert ours[1][0]["mean_token_accuracy"] > 0
-    assert_same(ours, run())
+    logs = compare(partial(run, after=accelerate_trainer), run)
+    assert logs[0]["mean_token_accuracy"] > 0
 
 
 def test_a_trainer_without_the_seam_names_the_range(tmp_path):

@@ -1,0 +1,39 @@
+"""The profile command."""
+
+import pickle
+
+import pytest
+
+from fused_head.profile.__main__ import main as profile
+
+
+def test_the_profile_splits_the_peak(tmp_path, capsys):
+    (tmp_path / "config.json").write_text('{"model_type": "gemma2", "hidden_size": 128, "vocab_size": 8192}')
+    profile([str(tmp_path), "--tokens", "2048", "--dtype", "float32", "--loss-type", "dr_grpo"])
+    out, progress = capsys.readouterr()
+    ours, full = ([float(each.replace(",", "")) for each in line.split()[-3:]] for line in out.splitlines()[-2:])
+    assert ours[1] == full[1] == (2048 + 8192) * 128 * 4 / 2**20 and "round 1" in progress
+    assert ours[0] == pytest.approx(ours[1] + ours[2], abs=0.11) and ours[0] < full[0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--hidden-size 4096 --vocab-size 1000 --tokens 99999999999", "does not fit the device"),
+        ("--hidden-size 8", "both --hidden-size and --vocab-size"),
+        ("--hidden-size 8 --vocab-size 0", "no whole number above 0"),
+        ("--hidden-size 8 --vocab-size 9 --loss-type ppo", "choose one of"),
+        ("--hidden-size 512 --vocab-size 90000 --max-workspace 1", "the least that works"),
+        ("./no/such/folder", "no/such/folder"),
+    ],
+)
+def test_the_profile_reports_bad_input_without_a_traceback(arguments, message, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        profile(arguments.split())
+    assert stopped.value.code and message in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_the_profile_saves_a_timeline(tmp_path):
+    profile(["--hidden-size", "64", "--vocab-size", "5000", "--timeline", str(tmp_path / "timeline")])
+    assert any(pickle.loads((tmp_path / "timeline").read_bytes())["device_traces"])
