@@ -1,5 +1,8 @@
 """300 steps of GRPO on a small transformer in bf16, through our head, bf16 logits and a float32 head."""
 
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from statistics import fmean, stdev
 
 import pytest
@@ -61,18 +64,21 @@ def train(head, seed):
                 entropy += torch.special.entr(p).sum() / wanted.numel()
         rewards = (ids[:, 1:] % CLASSES == wanted).float().mean(1).view(PROMPTS, SAMPLES)
         advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
-        head(model(ids[:, :-1]), model.head.weight, ids[:, 1:], advantages.flatten()).backward()
+        HEADS[head](model(ids[:, :-1]), model.head.weight, ids[:, 1:], advantages.flatten()).backward()
         optimizer.step()
         optimizer.zero_grad()
         history.append(torch.stack([rewards.mean(), entropy]))
-    return torch.stack(history).cpu()
+    return torch.stack(history).tolist()
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 def test_learning(new_record):
+    # The host sets the pace of so small a model, so the seeds run side by side.
+    with ProcessPoolExecutor(SEEDS, get_context("spawn")) as pool:
+        histories = {name: list(pool.map(partial(train, name), range(SEEDS))) for name in HEADS}
     rows = {}
-    for name, head in HEADS.items():
-        runs, rows[name] = torch.stack([train(head, seed) for seed in range(SEEDS)]), new_record()
+    for name, history in histories.items():
+        runs, rows[name] = torch.tensor(history), new_record()
         rows[name].update(table="learning", name=name)
         for measure, curves in zip(("reward", "entropy"), runs.unbind(2), strict=True):
             finals = curves[:, -LAST:].mean(1).tolist()
