@@ -86,6 +86,14 @@ def test_a_term_beside_the_loss_warns_and_is_right(backend, output, weight):
     assert_matches(found, oracle, torch.float32)
 
 
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 2.0**-80), (torch.float64, 2.0**-800)], ids=str)
+def test_the_forecast_hits_on_slopes_whose_squares_underflow(dtype, scale):
+    case = make_case(dtype, shape=(2, 8), vocabulary=50)
+    advantages = INPUTS["advantages"].to(dtype)
+    small, plain = (our_loss(case, "grpo", dict(advantages=advantages * each), chunk_size=8) for each in (scale, 1))
+    torch.testing.assert_close(small["d_weight"] / scale, plain["d_weight"])
+
+
 def test_a_term_with_no_weight_costs_nothing(backend):
     leaves = CASE.leaves()
     out = call(leaves, backend=backend, chunk_size=8)

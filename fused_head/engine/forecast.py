@@ -61,9 +61,11 @@ class Comparison:
         forecast = [None if parts[0] is None else torch.cat([*parts, idle]) for parts in zip(*chunks, strict=True)]
         self._used = [a is not None or b is not None for a, b in zip(forecast, actual, strict=True)]
         expected, found = self._table(forecast), self._table(actual)
-        self._factor = (expected * found).sum() / expected.square().sum().clamp(min=1e-300)
+        self._size, tiny = expected.abs(), torch.finfo(expected.dtype).tiny
+        # Least squares, without the squares of small slopes, which underflow.
+        weights = expected / self._size.max().clamp(min=tiny)
+        self._factor = (weights * found).sum() / (weights * expected).sum().clamp(min=tiny)
         self._residual = (found - self._factor * expected).abs()
-        self._size = expected.abs()
         self.factor = self._factor.to(self._zero.dtype)
 
     def agrees(self, terms: Tensor | None = None) -> Tensor:
@@ -74,5 +76,4 @@ class Comparison:
 
     def _table(self, slopes: Sequence[Tensor | None]) -> Tensor:
         rows = [self._zero if each is None else each for each in compress(slopes, self._used)]
-        # Squares of small slopes underflow in float32.
         return torch.stack(rows).double()
