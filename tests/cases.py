@@ -1,6 +1,7 @@
 """A batch to test on, ways to run it through the package and the oracle, and the comparison of the two."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
@@ -30,6 +31,7 @@ class Case:
     bias: torch.Tensor | None = None
     transform: dict = field(default_factory=dict)
     temperature: float | torch.Tensor = 1.0
+    skew: float = 1.0  # moves a factor from the oracle's weight to its hidden states, which changes only the rounding
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -39,7 +41,10 @@ class Case:
         return [None if t is None else t.detach().to(dtype or t.dtype).requires_grad_() for t in tensors]
 
     def logits(self, leaves=None):
-        return dense.logits_of(*(leaves or self.leaves(torch.float64)), **self.transform, temperature=self.temperature)
+        hidden, weight, *bias = leaves or self.leaves(torch.float64)
+        return dense.logits_of(
+            hidden * self.skew, weight / self.skew, *bias, **self.transform, temperature=self.temperature
+        )
 
     def noise(self, seed, shape=None):
         generator = torch.Generator().manual_seed(seed)
@@ -115,18 +120,19 @@ def relative_error(found, exact):
     return float((found.double() - exact).norm() / exact.norm().clamp(min=1e-300))
 
 
-def assert_matches(ours, oracle, dtype):
+def assert_matches(ours, oracle, dtype, twins=()):
     """Hold `ours` to dense PyTorch's own error against float64. `oracle` runs it in a given dtype.
 
     Values must be as good as float32's whatever the inputs, and gradients as good as those of the inputs' dtype.
+    `twins` are oracles that round differently: one run's error can be a small part of dense PyTorch's usual error.
     """
     exact = oracle(torch.float64)
-    plain = {each: oracle(each) for each in {dtype, torch.float32} - {torch.float64}}
+    plain = {each: [run(each) for run in (oracle, *twins)] for each in {dtype, torch.float32} - {torch.float64}}
     for name, found in ours.items():
         within = dtype if name.startswith("d_") else torch.promote_types(dtype, torch.float32)
         # In float64 the oracle's own error is its error in float32, scaled by the two precisions.
         eps, seen = torch.finfo(within).eps, within if within in plain else torch.float32
-        own = relative_error(plain[seen][name], exact[name]) * eps / torch.finfo(seen).eps
+        own = max(relative_error(run[name], exact[name]) for run in plain[seen]) * eps / torch.finfo(seen).eps
         # Dense PyTorch can be lucky on so small a problem. In 16 bits we round three times, and in 32 or 64 the
         # errors are those of the logits, whose sums run in another order.
         bound = max(1.25 * own, 0.75 * eps) if within.itemsize == 2 else 4 * max(own, 4 * eps)
@@ -146,9 +152,12 @@ def check_stats(case, slopes=("logps",), **options):
     return ours
 
 
-def check_loss(case, kind, inputs, **options):
+def check_loss(case, kind, inputs, skews=(), **options):
     ours = our_loss(case, kind, inputs, **options)
-    assert_matches(ours, lambda dtype: dense_loss(case, dtype, kind, inputs, **options), case.hidden.dtype)
+    oracle, *twins = (
+        partial(dense_loss, case.but(skew=each), kind=kind, inputs=inputs, **options) for each in (1.0, *skews)
+    )
+    assert_matches(ours, oracle, case.hidden.dtype, twins)
     return ours
 
 

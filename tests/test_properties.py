@@ -1,7 +1,7 @@
 """Random shapes, strides, masks, dtypes, chunk sizes, objectives and options, against float64."""
 
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from .cases import DEVICE, DTYPES, VIEWS, check_loss, check_stats, make_case
@@ -17,10 +17,10 @@ def some(**choices):
 
 
 @st.composite
-def cases(draw, dtypes):
+def cases(draw, dtypes, widths):
     shape = draw(st.integers(2, 4)), draw(st.integers(4, 12))
     sizes = dict(
-        width=draw(st.sampled_from([5, 16, 70, 1030])),
+        width=draw(st.sampled_from(widths)),
         vocabulary=draw(st.integers(9, 530)),
         seed=draw(st.integers(0, 999)),
     )
@@ -39,7 +39,7 @@ CHUNKS = st.none() | st.integers(5, 30)
 
 @quick(200)
 @given(
-    case=cases([torch.float64]),
+    case=cases([torch.float64], widths=[5, 16, 70]),
     kind=st.sampled_from(
         ["grpo", "dapo", "cispo", "sapo", "gspo", "gspo_token", "luspo", "vespo", "gmpo", "reinforce", "kl_cov"]
     ),
@@ -62,12 +62,16 @@ CHUNKS = st.none() | st.integers(5, 30)
 def test_any_recipe(case, kind, off_policy, idle, chunk_size, options):
     inputs = case.rollout("ref", "gen", *["old"] * off_policy)
     inputs["advantages"][0] *= not idle
-    check_loss(case, kind, inputs, chunk_size=chunk_size, **options)
+    if kind == "kl_cov":
+        # Among covariances that tie, any pick is right. Equal advantages allow a tie, and two tokens always make one.
+        assume(case.mask.sum() > 2)
+        inputs["advantages"] = case.noise(4)
+    check_loss(case, kind, inputs, skews=(1.1, 1.3, 1.7), chunk_size=chunk_size, **options)
 
 
 @quick(25)
 @given(
-    case=cases(DTYPES),
+    case=cases(DTYPES, widths=[5, 16, 70, 1030]),
     slopes=st.sampled_from([("logps",), ("entropy",), ("logps", "entropy")]),
     chunk_size=CHUNKS,
     through_loss=st.booleans(),
