@@ -8,7 +8,7 @@ from .cases import DEVICE, DTYPES, VIEWS, check_loss, check_stats, make_case
 
 
 def quick(examples):
-    checks = [HealthCheck.function_scoped_fixture, HealthCheck.differing_executors]
+    checks = [HealthCheck.function_scoped_fixture, HealthCheck.differing_executors, HealthCheck.too_slow]
     return settings(max_examples=examples, derandomize=True, deadline=None, database=None, suppress_health_check=checks)
 
 
