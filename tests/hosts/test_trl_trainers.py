@@ -89,7 +89,6 @@ def compare(ours, stock, error=gradient_error):
     our_gradients, our_logs = ours(follow=stock_gradients)
     assert len(our_gradients) == len(stock_gradients) > 1
     for found, expected in zip(our_gradients, stock_gradients, strict=True):
-        print(error(found, expected))
         assert error(found, expected) < 1e-5
     for found, expected in zip(our_logs, stock_logs, strict=True):
         assert found == pytest.approx(expected, rel=1e-4, abs=2e-5)
@@ -170,9 +169,20 @@ def squared(kind):
     return Trainer
 
 
+def without_ties(kind):
+    """Completions that start alike have equal entropies there, and rounding picks their side of the quantile."""
+
+    class Trainer(kind):
+        def get_high_entropy_mask(self, entropies, mask, threshold):
+            rows = torch.arange(len(entropies), device=entropies.device)[:, None]
+            return super().get_high_entropy_mask(entropies + 1e-3 * rows, mask, threshold)
+
+    return Trainer
+
+
 @pytest.mark.parametrize(
     ("change", "options"),
-    [(lambda kind: kind, dict(top_entropy_quantile=0.5)), (lambda kind: kind, dict(beta=-0.1)), (squared, {})],
+    [(without_ties, dict(top_entropy_quantile=0.5)), (lambda kind: kind, dict(beta=-0.1)), (squared, {})],
     ids=["quantile", "negative beta", "subclass"],
 )
 def test_a_miss_is_right_and_told_once(tokenizer, tmp_path, change, options):
