@@ -92,9 +92,7 @@ if __name__ == "__main__":
     for name in sys.argv[1:]:
         take_in(Path(name))
     PAGE.write_text(page())
-    for draw, panels in [(time_against_memory, 1), (memory_against_tokens, 1)] + [(learning, 2)] * bool(
-        saved("learning")
-    ):
+    for draw, panels in ((time_against_memory, 1), (memory_against_tokens, 1), (learning, 2)):
         figure = Figure((7.5, 4.2), layout="constrained")
         draw(*figure.subplots(1, panels, squeeze=False)[0])
         figure.savefig(DOCS / "results" / f"{draw.__name__}.png", dpi=130)
