@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .engine.checks import check_bound, check_choice, check_flag
+from .engine.checks import check_bound, check_choice, check_flag, check_number
 from .sequences import Sequences
 from .tokens import ratio_of
 
@@ -33,9 +33,12 @@ class Correction:
                 f'force_on_policy_tis is "token_truncate" on the current log-probs, so it conflicts with '
                 f'rollout_correction="{self.rollout_correction}"; pass only one of them.'
             )
-        for name in ("truncated_importance_sampling_ratio", "truncated_importance_sampling_ratio_min"):
+        for name, check in (
+            ("truncated_importance_sampling_ratio", check_bound),
+            ("truncated_importance_sampling_ratio_min", check_number),
+        ):
             if (bound := getattr(self, name)) is not None:
-                check_bound(name, bound, least=0)
+                check(name, bound, least=0)
                 if self.mode is None:
                     raise ValueError(f"{name} bounds a correction; pass rollout_correction or force_on_policy_tis too.")
         low, high = self.bounds

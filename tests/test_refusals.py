@@ -51,6 +51,7 @@ def vast(*shape):
         (dict(max_workspace="1GB"), "max_workspace must be a number"),
         (dict(top_entropy_quantile=1.5), "top_entropy_quantile must be"),
         (dict(truncated_importance_sampling_ratio=2), "bounds a correction"),
+        (dict(force_on_policy_tis=True, truncated_importance_sampling_ratio_min=float("inf")), "_min must be finite"),
         (dict(force_on_policy_tis=True, rollout_correction="token_mask"), "conflicts"),
         (
             dict(
