@@ -66,16 +66,10 @@ def forecast_for(trainer: Any, inputs: Mapping[str, Any], notice: Notice, scorer
     """The gradient of TRL's loss, up to the one factor that the engine finds for itself."""
     if not torch.is_grad_enabled():
         return Forecast()
-    if trainer.top_entropy_quantile < 1 or trainer.loss_type not in LOSS_TYPES:
+    recipe, device = _recipe(trainer, inputs, scorer.layout.count), scorer.layout.device
+    if recipe is None:
         notice.give()
         return Forecast()
-    try:
-        recipe = _recipe(trainer, inputs, scorer.layout.count)
-    except (ValueError, TypeError):
-        # TRL takes values that `PolicyLoss` refuses, and its loss is the one that counts.
-        notice.give()
-        return Forecast()
-    device = scorer.layout.device
     given = {
         "advantages": inputs["advantages"],
         "old_logps": inputs.get("old_per_token_logps"),
@@ -94,8 +88,11 @@ def _with_prompt(inputs: Mapping[str, Any], values: Tensor) -> Tensor:
     return torch.nn.functional.pad(values, (inputs["prompt_ids"].shape[1] - 1, 0))
 
 
-def _recipe(trainer: Any, inputs: Mapping[str, Any], count: int) -> Recipe:
+def _recipe(trainer: Any, inputs: Mapping[str, Any], count: int) -> Recipe | None:
+    """TRL's loss in our terms, or None if it has no forecast."""
     kind, args = trainer.loss_type, trainer.args
+    if trainer.top_entropy_quantile < 1 or kind not in LOSS_TYPES:
+        return None
     own = {name: getattr(trainer if hasattr(trainer, name) else args, name) for name in find(kind).options}
     options = {
         "beta": trainer.beta,
@@ -110,9 +107,13 @@ def _recipe(trainer: Any, inputs: Mapping[str, Any], count: int) -> Recipe:
         options["rollout_correction"] = trainer.vllm_importance_sampling_mode
         options["truncated_importance_sampling_ratio"] = trainer.vllm_importance_sampling_clip_max
         options["truncated_importance_sampling_ratio_min"] = trainer.vllm_importance_sampling_clip_min
-    if kind == "cispo":
-        return replace(Recipe.from_options(kind, options), formula=AnyCapCispo(**own))
-    return Recipe.from_options(kind, options | own)
+    try:
+        if kind == "cispo":
+            return replace(Recipe.from_options(kind, options), formula=AnyCapCispo(**own))
+        return Recipe.from_options(kind, options | own)
+    except (ValueError, TypeError):
+        # TRL takes values that `PolicyLoss` refuses, and its loss is the one that counts.
+        return None
 
 
 def _entropy_coef(trainer: Any, inputs: Mapping[str, Any], count: int) -> float:
