@@ -118,8 +118,10 @@ def test_sequences_without_an_advantage(kind, idle, chunk_size):
 
 @pytest.mark.parametrize("shape", [(6,), (6, 1), (6, 9)], ids=str)
 def test_rollout_weights_scale_the_policy_term_and_not_the_kl(backend, shape):
-    inputs = SINGLE.rollout("old", "ref") | dict(rollout_weights=0.01 * (1 + SINGLE.noise(4, shape).abs()))
-    check_loss(SINGLE, "grpo", inputs, beta=0.5, backend=backend, chunk_size=10)
+    # Triton has no float64.
+    case = CASE if backend == "torch" else SINGLE
+    inputs = case.rollout("old", "ref") | dict(rollout_weights=0.01 * (1 + case.noise(4, shape).abs()))
+    check_loss(case, "grpo", inputs, beta=0.5, backend=backend, chunk_size=10)
 
 
 def test_gspo_s_kl_factor_is_each_token_s_own_ratio(backend):
