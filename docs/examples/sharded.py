@@ -33,4 +33,6 @@ optimizer.step()
 metrics = step.merge_metrics([out.metrics])
 if dist.get_rank() == 0:
     print(f"{metrics['num_tokens']:.0f} tokens on {dist.get_world_size()} ranks, entropy {metrics['entropy']:.3f}")
+# A gloo thread that frees the last collective's tensors while Python exits aborts the process.
+dist.barrier()
 dist.destroy_process_group()
