@@ -116,11 +116,21 @@ def _product(
 
 
 @triton.jit
+def _row_inputs(call: tl.tuple, i: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    ids, gains, targets, count, _, _ = call
+    rows = i * ROWS + tl.arange(0, ROWS)
+    gain = tl.load(gains + rows, rows < count, 1.0)
+    base = tl.load(targets + rows, rows < count, 0.0)
+    return gain, base, tl.load(ids + rows, rows < count, -1).to(tl.int32)
+
+
+@triton.jit
 def _epilogue(
     z: tl.tensor,
     i: tl.tensor,
     j: tl.tensor,
     call: tl.tuple,
+    row_inputs: tl.tuple,
     values: tl.tensor_descriptor,
     bias: tl.tensor,
     partials: tl.tensor,
@@ -128,12 +138,10 @@ def _epilogue(
     STORE: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> None:
-    ids, gains, targets, count, vocabulary, steepness = call
+    _, _, _, count, vocabulary, steepness = call
     top, first = i * z.shape[0], j * z.shape[1]
     rows, lanes = top + tl.arange(0, z.shape[0]), tl.arange(0, z.shape[1])
-    gain = tl.load(gains + rows, rows < count, 1.0)
-    base = tl.load(targets + rows, rows < count, 0.0)
-    own = tl.load(ids + rows, rows < count, -1).to(tl.int32)
+    gain, base, own = row_inputs
     peak = base
     if bias is not None:
         z += floored(tl.load(bias + first + lanes, lanes < vocabulary - first, 0.0))[None, :]
@@ -185,20 +193,29 @@ def score_tiles(
     Without `partials`, `targets` holds the rows' bases, which are known to be safe.
     """
     call = (ids, gains, targets, count, vocabulary, steepness)
-    row_tiles, all_columns = tl.cdiv(count, hidden.block_shape[0]), tl.cdiv(vocabulary, weight.block_shape[0])
-    column_tiles = all_columns if partials is None else vocabulary // weight.block_shape[0]
-    # The epilogue counts tiles for itself, so that the next tile's loads need not wait for it.
+    ROWS: tl.constexpr = hidden.block_shape[0]
+    COLUMNS: tl.constexpr = weight.block_shape[0]
+    row_tiles, all_columns = tl.cdiv(count, ROWS), tl.cdiv(vocabulary, COLUMNS)
+    column_tiles = all_columns if partials is None else vocabulary // COLUMNS
     finished = tl.program_id(0) - programs
     for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, programs, flatten=True):
         i, j = _corner(tile, row_tiles, column_tiles, BAND)
-        z = _product(hidden, weight, i, j, STEPS)
-        finished += programs
-        i, j = _corner(finished, row_tiles, column_tiles, BAND)
-        _epilogue(z, i, j, call, values, bias, partials, CAPPED, STORE, EDGE=False)
+        if COLUMNS > 128 and not CAPPED:
+            # The tensor cores idle through the wide tile's epilogue, so what that needs is loaded during the matmul.
+            row_inputs = _row_inputs(call, i, ROWS)
+            z = _product(hidden, weight, i, j, STEPS)
+        else:
+            # These would spill registers if they kept anything through the matmul, so they count tiles twice.
+            z = _product(hidden, weight, i, j, STEPS)
+            finished += programs
+            i, j = _corner(finished, row_tiles, column_tiles, BAND)
+            row_inputs = _row_inputs(call, i, ROWS)
+        _epilogue(z, i, j, call, row_inputs, values, bias, partials, CAPPED, STORE, EDGE=False)
     if partials is not None:
         # Tiles that reach past the vocabulary need a mask, and get a loop of their own. A branch in the loop above
         # makes Triton 3.6 misplace its wait for the matmul.
         edge_tiles = row_tiles * (all_columns - column_tiles)
         for edge in range(programs - 1 - tl.program_id(0), edge_tiles, programs):
             z = _product(hidden, weight, edge, column_tiles, STEPS)
-            _epilogue(z, edge, column_tiles, call, values, bias, partials, CAPPED, STORE, EDGE=True)
+            row_inputs = _row_inputs(call, edge, ROWS)
+            _epilogue(z, edge, column_tiles, call, row_inputs, values, bias, partials, CAPPED, STORE, EDGE=True)
