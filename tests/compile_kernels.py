@@ -61,8 +61,8 @@ def resources(kernel):
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    shared = kernel.metadata.shared
-    return dict(name=kernel.name, shared=shared, registers=registers, stack=stack, serialised=serialised(kernel))
+    sizes = dict(shared=kernel.metadata.shared, warps=kernel.metadata.num_warps, registers=registers, stack=stack)
+    return dict(name=kernel.name, **sizes, serialised=serialised(kernel))
 
 
 def serialised(kernel):
