@@ -32,13 +32,17 @@ RECIPE["given"] = ("old", "ref", "gen")
 
 @dataclass(frozen=True)
 class Row:
-    """`baseline` makes the step that the row is timed beside, where that is not the floor."""
+    """`baseline` makes the step that the row is timed beside, where that is not the floor.
+
+    `lead` is how many untimed steps of its own go before each timed step, and before each timed baseline.
+    """
 
     table: str
     name: str
     job: Job
     contender: Callable = contenders.policy_loss
     baseline: Callable | None = None
+    lead: int = 0
 
     @property
     def ours(self):
@@ -102,6 +106,11 @@ def shapes():
     yield "gspo, one sequence of 32,768, on-policy", job("gspo", **long, given=())
 
 
+def steady():
+    workloads = {"ragged": Workload(ragged=True), "Llama-3-8B": HEADS["Llama-3-8B"], "reference": Workload()}
+    yield from ((name, job(on=workload), contenders.policy_loss, None, 3) for name, workload in workloads.items())
+
+
 def real():
     yield from ((kind, job(kind, on=Workload(real=True))) for kind in FOUR)
     yield "full logits, eager", job(on=Workload(real=True)), peers.full_logits
@@ -121,5 +130,5 @@ def heads():
         yield from ((f"{model}: {name}", job(on=workload), peer) for name, peer in PEERS.items())
 
 
-TABLES = (reference, modes, budgets, recipes, duels, shapes, real, scaling, heads)
+TABLES = (steady, reference, modes, budgets, recipes, duels, shapes, real, scaling, heads)
 ROWS = [Row(table.__name__, *row) for table in TABLES for row in table()]

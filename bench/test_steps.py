@@ -57,7 +57,7 @@ def started(row, record):
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row.table}: {row.name}")
 def test_step(benchmark, record, row):
-    if DEVICE != "cuda" and (row.job.workload.real or row.table in ("scaling", "heads")):
+    if DEVICE != "cuda" and (row.job.workload.real or row.table in ("steady", "scaling", "heads")):
         pytest.skip("too slow to time on the CPU")
     record.update(table=row.table, name=row.name, ours=row.ours, tokens=data_for(row.job.workload).ids.numel())
     step = started(row, record)
@@ -70,13 +70,14 @@ def test_step(benchmark, record, row):
     baseline, beside = row.baseline(row.job) if row.baseline else floor_for(row.job.workload), []
     rounds = min(max(int(SECONDS / measure.seconds(step)), FEWEST_ROUNDS), MOST_ROUNDS)
     benchmark.group = row.table
-    benchmark.pedantic(
-        measure.finished,
-        (step,),
-        setup=lambda: beside.append(measure.seconds(baseline)),
-        rounds=rounds,
-        warmup_rounds=1,
-    )
+
+    def before():
+        *_, last = (measure.seconds(baseline) for _ in range(row.lead + 1))
+        beside.append(last)
+        for _ in range(row.lead):
+            measure.finished(step)
+
+    benchmark.pedantic(measure.finished, (step,), setup=before, rounds=rounds, warmup_rounds=1)
     times, beside = benchmark.stats.stats.data, beside[-rounds:]
     ratios = [ours / theirs / (row.job.loops or 1) for ours, theirs in zip(times, beside, strict=True)]
     record.update(ms=1e3 * median(times), baseline_ms=1e3 * median(beside), ratio=median(ratios))
