@@ -107,6 +107,7 @@ def shapes():
 
 
 def steady():
+    """On a card that is limited by its power, single steps that alternate change each other's time."""
     workloads = {"ragged": Workload(ragged=True), "Llama-3-8B": HEADS["Llama-3-8B"], "reference": Workload()}
     yield from ((name, job(on=workload), contenders.policy_loss, None, 3) for name, workload in workloads.items())
 
