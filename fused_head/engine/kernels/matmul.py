@@ -212,8 +212,8 @@ def score_tiles(
             row_inputs = _row_inputs(call, i, ROWS)
         _epilogue(z, i, j, call, row_inputs, values, bias, partials, CAPPED, STORE, EDGE=False)
     if partials is not None:
-        # Tiles that reach past the vocabulary need a mask, and get a loop of their own. A branch in the loop above
-        # makes Triton 3.6 misplace its wait for the matmul.
+        # Tiles that reach past the vocabulary need a mask, and get a loop of their own. A run-time branch in the
+        # loop above makes Triton 3.6 misplace its wait for the matmul.
         edge_tiles = row_tiles * (all_columns - column_tiles)
         for edge in range(programs - 1 - tl.program_id(0), edge_tiles, programs):
             z = _product(hidden, weight, edge, column_tiles, STEPS)
