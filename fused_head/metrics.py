@@ -36,7 +36,9 @@ class Reporting:
 @torch.no_grad()
 def measure(recipe: Recipe, batch: Batch, sequences: Sequences, found: Evaluation, basic: bool) -> dict[str, Tensor]:
     tokens = found.tokens
-    shares = sequence_mean_shares(sequences, batch.counts, tokens.logps.dtype)
+    shares = batch.shares
+    if recipe.normalizer.normalizer != "sequence_mean":
+        shares = sequence_mean_shares(sequences, batch.counts, shares.dtype)
     if not basic:
         return {"new_logprobs": (tokens.logps * shares).sum()}
 
@@ -67,9 +69,11 @@ def measure(recipe: Recipe, batch: Batch, sequences: Sequences, found: Evaluatio
     # The infinities are what an empty batch reports, and what merging ignores.
     least, most = advantages.aminmax() if len(advantages) else shares.new_tensor([math.inf, -math.inf])
     metrics = {
-        **_weighted_sums(sequence_means, shares),
-        **_weighted_sums(token_means, 1 / batch.counts.tokens),
-        **_weighted_sums(sums, shares * batch.counts.sequences if by_sequence else None),
+        **_weighted_sums(
+            (sequence_means, shares),
+            (token_means, 1 / batch.counts.tokens),
+            (sums, shares * batch.counts.sequences if by_sequence else None),
+        ),
         "max_advantage": most,
         "min_advantage": least,
         "num_tokens": shares.new_full((), len(shares)),
@@ -92,9 +96,14 @@ def _mismatch(gap: Tensor, estimator: str) -> dict[str, Tensor]:
     }
 
 
-def _weighted_sums(vectors: Mapping[str, Tensor], weights: Tensor | float | None) -> dict[str, Tensor]:
+def _weighted_sums(*groups: tuple[Mapping[str, Tensor], Tensor | float | None]) -> dict[str, Tensor]:
+    """Each group is vectors and their weights. One table holds them all, since a small call waits for its launches."""
+    vectors = {name: vector for group, _ in groups for name, vector in group.items()}
     table = torch.stack(list(vectors.values()))
-    return dict(zip(vectors, (table if weights is None else table * weights).sum(1).unbind(), strict=True))
+    for part, (_, weights) in zip(table.split([len(group) for group, _ in groups]), groups, strict=True):
+        if weights is not None:
+            part.mul_(weights)
+    return dict(zip(vectors, table.sum(1).unbind(), strict=True))
 
 
 def merge(pieces: Sequence[Mapping[str, Tensor]], group: dist.ProcessGroup | None) -> dict[str, Tensor]:

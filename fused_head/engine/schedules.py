@@ -35,7 +35,11 @@ class Record:
 
     def write(self, chunk: slice, block: Block) -> None:
         truncated = (block.truncated.logps, block.truncated.entropy) if block.truncated else ()
-        self._table[:, chunk] = torch.stack([*block.softmax, *truncated])
+        table = torch.stack([*block.softmax, *truncated])
+        if table.shape[1] == len(self._gain):
+            self._table = table
+        else:
+            self._table[:, chunk] = table
 
 
 def statistics_only(backend: Backend, rows: Rows, chunks: Sequence[slice], record: Record) -> None:
