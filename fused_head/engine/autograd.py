@@ -69,12 +69,15 @@ class _Call:
         self.record = record = Record(inputs.gain, bool(backend.truncation))
         chunks = self._chunks_ahead(count, plan.rows)
         covered = chunks[-1].stop if chunks else 0
+        only = count <= plan.rows or covered <= plan.joined_rows
+        if chunks and only:
+            chunks = [slice(0, covered)]
         schedules.statistics_only(backend, backend.rows, even_chunks(covered, count, plan.scoring_rows), record)
         if chunks == [slice(0, count)] and not (forecast.slopes and forecast.logps_only):
             self.block = backend.forward(backend.rows, keep=backend.workspace(count, len(backend.weight)))
             record.write(chunks[0], self.block)
         elif chunks:
-            self.ahead = SinglePass(backend, self.wanted, covered, count <= plan.rows, forecast.logps_only)
+            self.ahead = SinglePass(backend, self.wanted, covered, only, forecast.logps_only)
             self.ahead.run(backend, backend.rows, chunks, record, self._expect)
         return record.stats
 

@@ -86,6 +86,10 @@ class Backend(ABC):
     def chunk_rows(self) -> int:
         """How many rows a chunk has by default."""
 
+    def spared_rows(self, dtype: torch.dtype | None) -> int:
+        """A call's only chunk writes dW in `dtype` with no float32 sums: how many rows their room would hold."""
+        return 0
+
     @abstractmethod
     def footprint(self, rows: int, columns: int, keep: bool) -> int:
         """A bound on the bytes that work on that many scores takes, with or without a workspace to keep them in."""

@@ -23,6 +23,7 @@ class Plan(NamedTuple):
     scoring_rows: int  # the size of a chunk that only gives statistics
     rows: int  # the size of a chunk that is differentiated; 0 if there is no room to sum gradients over chunks
     columns: int  # the width of a slab; 0 to recompute by chunks instead
+    joined_rows: int = 0  # chunks with no more rows than this in all are joined, which spares dW's sums their time
 
 
 def plan_for(backend: Backend, inputs: Inputs, setup: Setup, wanted: Wanted) -> Plan:
@@ -38,6 +39,9 @@ def plan_for(backend: Backend, inputs: Inputs, setup: Setup, wanted: Wanted) -> 
         plan = _within_budget(
             plan, Footprint(backend, inputs, setup, wanted), setup.settings.max_workspace, setup.least
         )
+    elif setup.settings.chunk_size is None and (spared := backend.spared_rows(wanted.weight)):
+        # Past two chunks the time that is saved matters little, and joining adds up to dW's size to the peak.
+        plan = plan._replace(joined_rows=size + min(size, spared))
     # A chunk finds its softmax anew, which then fits its own scores, however they were rounded.
     by_chunks = plan.rows and not backend.repeatable and setup.shard.group is None
     return plan._replace(columns=0) if by_chunks else plan

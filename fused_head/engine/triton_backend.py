@@ -47,6 +47,9 @@ class TritonBackend(Backend):
         rows = max(CHUNK_BYTES // row_bytes, min(EFFICIENT_ROWS, 4 * vocabulary * width // row_bytes), 128)
         return min(1 << rows.bit_length() - 1, 2**16)
 
+    def spared_rows(self, dtype: torch.dtype | None) -> int:
+        return 4 * self.trained // self._stored_dtype.itemsize if dtype == self.dtype == torch.bfloat16 else 0
+
     @cached_property
     def _tiling(self) -> Tiling:
         return launch_shape(self.weight.device, self.dtype, self.weight.shape[1])[0]
