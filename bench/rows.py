@@ -57,6 +57,7 @@ def reference():
 def modes():
     yield "token_stats under the caller's loss", job(), contenders.token_stats
     yield from ((kind, job(kind)) for kind in FOUR[1:])
+    yield "one chunk, by chunk_size=16384", job(chunk_size=16_384)
     yield "frozen head", job(mode="frozen")
     yield "no gradient", job(mode="score")
 
@@ -118,7 +119,7 @@ def real():
 
 
 def scaling():
-    for sequences in (2, 32, 80, 128):
+    for sequences in (2, 4, 32, 80, 128):
         sized, tokens = job(on=Workload(sequences=sequences)), f"{2048 * sequences:,} tokens"
         yield f"{tokens}: fused_head", sized
         for name in ("full logits, eager", "TRL") if sequences < 80 else ():

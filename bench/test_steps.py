@@ -38,7 +38,7 @@ def check(row, errors):
     assert all(errors.get(name, 0) <= gradient for name in ("d_hidden", "d_weight"))
 
 
-def started(row, record):
+def started(row, record, labels):
     """The row's step, once it has run. A contender that cannot is listed with the reason."""
     try:
         step = row.contender(row.job)
@@ -52,6 +52,7 @@ def started(row, record):
         if row.ours:
             raise
         record["absent"] = str(error) if type(error) is NotImplementedError else "refuses this shape"
+    record.update(labels)
     pytest.skip(record["absent"])
 
 
@@ -59,13 +60,14 @@ def started(row, record):
 def test_step(benchmark, record, row):
     if DEVICE != "cuda" and (row.job.workload.real or row.table in ("steady", "scaling", "heads")):
         pytest.skip("too slow to time on the CPU")
-    record.update(table=row.table, name=row.name, ours=row.ours, tokens=data_for(row.job.workload).ids.numel())
-    step = started(row, record)
+    # It is recorded at the end, so that a row that fails or is interrupted replaces no saved one.
+    found = dict(table=row.table, name=row.name, ours=row.ours, tokens=data_for(row.job.workload).ids.numel())
+    step = started(row, record, found)
     if DEVICE == "cuda" or row.contender.__name__ not in ("full_logits_compiled", "liger_grpo"):
         # The CPU's count of memory cannot see into compiled code.
-        record["peak_gib"] = with_peak(step, DEVICE)[1] / 2**30
-    record["errors"] = measure.errors(step(), problem_for(row.job).exact)
-    check(row, record["errors"])
+        found["peak_gib"] = with_peak(step, DEVICE)[1] / 2**30
+    found["errors"] = measure.errors(step(), problem_for(row.job).exact)
+    check(row, found["errors"])
 
     baseline, beside = row.baseline(row.job) if row.baseline else floor_for(row.job.workload), []
     rounds = min(max(int(SECONDS / measure.seconds(step)), FEWEST_ROUNDS), MOST_ROUNDS)
@@ -80,7 +82,7 @@ def test_step(benchmark, record, row):
     benchmark.pedantic(measure.finished, (step,), setup=before, rounds=rounds, warmup_rounds=1)
     times, beside = benchmark.stats.stats.data, beside[-rounds:]
     ratios = [ours / theirs / (row.job.loops or 1) for ours, theirs in zip(times, beside, strict=True)]
-    record.update(ms=1e3 * median(times), baseline_ms=1e3 * median(beside), ratio=median(ratios))
+    record.update(found, ms=1e3 * median(times), baseline_ms=1e3 * median(beside), ratio=median(ratios))
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="only a GPU compiles kernels")
