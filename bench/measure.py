@@ -1,6 +1,7 @@
 """Time and error of one step."""
 
 import time
+from statistics import median
 
 import torch
 
@@ -18,6 +19,12 @@ def seconds(step):
     start = time.perf_counter()
     finished(step)
     return time.perf_counter() - start
+
+
+def launch_seconds(count=200):
+    """How long the host takes for one tiny operation. On a shared machine that varies, and short calls follow it."""
+    one = torch.ones(1, device=DEVICE)
+    return median(seconds(lambda: [one + one for _ in range(count)]) for _ in range(9)) / count
 
 
 def errors(result, exact):

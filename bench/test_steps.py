@@ -83,6 +83,7 @@ def test_step(benchmark, record, row):
     times, beside = benchmark.stats.stats.data, beside[-rounds:]
     ratios = [ours / theirs / (row.job.loops or 1) for ours, theirs in zip(times, beside, strict=True)]
     record.update(found, ms=1e3 * median(times), baseline_ms=1e3 * median(beside), ratio=median(ratios))
+    record.update(launch_us=1e6 * measure.launch_seconds())
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="only a GPU compiles kernels")
