@@ -5,6 +5,7 @@ Usage: python -m bench.figures [FILE ...]. The rows of each file of new results 
 
 import re
 import sys
+from io import BytesIO
 from pathlib import Path
 
 from . import results
@@ -15,29 +16,34 @@ SAVED = DOCS / "results" / "results.json"
 OURS, THEIRS = "#c2410c", "#475569"
 
 
-def saved(table):
-    return [row for row in results.load(SAVED)["rows"] if row["table"] == table]
+def merged(paths):
+    """The saved results, with the rows of each of `paths` in place of those of the same name."""
+    old = results.load(SAVED)
+    for path in paths:
+        new = results.load(path)
+        if old["device"] != new["device"]:
+            raise ValueError(f"{path} is from {new['device']}, and the docs from {old['device']}; copy it to {SAVED}.")
+        rows = {(row["table"], row["name"]): row for row in old["rows"] + new["rows"]}
+        old = new | {"versions": old["versions"] | new["versions"], "rows": list(rows.values())}
+    return old
 
 
-def take_in(path):
-    old, new = results.load(SAVED), results.load(path)
-    if old["device"] != new["device"]:
-        raise SystemExit(f"{path} is from {new['device']}, and the docs from {old['device']}; copy it over {SAVED}.")
-    rows = {(row["table"], row["name"]): row for row in old["rows"] + new["rows"]}
-    results.write(SAVED, new | {"versions": old["versions"] | new["versions"], "rows": list(rows.values())})
+def rows_of(saved, table):
+    return [row for row in saved["rows"] if row["table"] == table]
 
 
-def page():
+def measured(saved, table):
+    return [row for row in rows_of(saved, table) if "ms" in row]
+
+
+def page(saved=None):
     """The page, with each marked table made anew."""
+    saved = saved or results.load(SAVED)
 
     def filled(match):
-        return f"<!-- {match[1]} -->\n{results.table(saved(match[1]))}\n<!-- end -->"
+        return f"<!-- {match[1]} -->\n{results.table(rows_of(saved, match[1]))}\n<!-- end -->"
 
     return re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", filled, PAGE.read_text(), flags=re.DOTALL)
-
-
-def measured(table):
-    return [row for row in saved(table) if "ms" in row]
 
 
 def log_ticks(axis, ticks):
@@ -45,15 +51,15 @@ def log_ticks(axis, ticks):
     axis.set_ticks([], minor=True)
 
 
-def time_against_memory(axes):
-    rows = measured("reference")
-    ours = sorted([rows[0], *measured("budgets")], key=lambda row: row["peak_gib"])
+def time_against_memory(saved, axes):
+    rows = measured(saved, "reference")
+    ours = sorted([rows[0], *measured(saved, "budgets")], key=lambda row: row["peak_gib"])
     axes.loglog([row["peak_gib"] for row in ours], [row["ms"] for row in ours], "o-", color=OURS)
     axes.lines[0].set_label("fused_head, by max_workspace")
     for row in rows:
         color, point = OURS if row["ours"] else THEIRS, (row["peak_gib"], row["ms"])
         axes.plot(*point, "o", color=color)
-        axes.annotate(row["name"], point, (7, 0), textcoords="offset points", color=color, fontsize=9)
+        axes.annotate(row["name"], point, (7, 0), textcoords="offset points", color=color, fontsize=9, parse_math=False)
     axes.axhline(rows[0]["baseline_ms"], color="black", linestyle=":", label="the three bare matmuls")
     axes.set(xlabel="Peak memory, gradients included (GiB)", ylabel="Time (ms)", xlim=(0.5, 70), ylim=(38, 750))
     log_ticks(axes.xaxis, [0.5, 1, 2, 4, 8, 16, 32])
@@ -62,8 +68,8 @@ def time_against_memory(axes):
     axes.legend()
 
 
-def memory_against_tokens(axes):
-    rows = sorted(measured("scaling") + measured("reference"), key=lambda row: row["tokens"])
+def memory_against_tokens(saved, axes):
+    rows = sorted(measured(saved, "scaling") + measured(saved, "reference"), key=lambda row: row["tokens"])
     for name, color, style in (
         ("fused_head", OURS, "o-"),
         ("TRL", THEIRS, "s-"),
@@ -77,22 +83,46 @@ def memory_against_tokens(axes):
     axes.legend()
 
 
-def learning(reward, entropy):
-    for row, color, style in zip(saved("learning"), ("black", THEIRS, OURS), (":", "--", "-"), strict=True):
+def learning(saved, reward, entropy):
+    for row, color, style in zip(rows_of(saved, "learning"), ("black", THEIRS, OURS), (":", "--", "-"), strict=True):
         for axes, name in ((reward, "reward"), (entropy, "entropy")):
             curve = row[f"{name}_curve"]
             axes.plot(range(5, 5 * len(curve) + 1, 5), curve, style, color=color, label=row["name"])
             axes.set(xlabel="Step", ylabel=f"Mean {name} over five seeds")
-    reward.legend()
+    # Left to itself, a legend drops a name that starts with an underscore, and reads $...$ as maths.
+    for text in reward.legend(reward.lines, [line.get_label() for line in reward.lines]).get_texts():
+        text.set_parse_math(False)
+
+
+def plot(saved, draw, panels):
+    """The bytes of a PNG file."""
+    from matplotlib.figure import Figure
+
+    figure, png = Figure((7.5, 4.2), layout="constrained"), BytesIO()
+    try:
+        draw(saved, *figure.subplots(1, panels, squeeze=False)[0])
+    except (LookupError, ValueError) as error:
+        raise ValueError(
+            f"The results do not fit the plot {draw.__name__} ({error!r}); bench its rows again."
+        ) from None
+    figure.savefig(png, format="png", dpi=130)
+    return png.getvalue()
+
+
+def main(names):
+    # Everything is made before anything is written, so that a bad file changes nothing.
+    try:
+        saved = merged(map(Path, names))
+        text = page(saved)
+        panels = {time_against_memory: 1, memory_against_tokens: 1, learning: 2}
+        plots = {draw.__name__: plot(saved, draw, count) for draw, count in panels.items()}
+    except (OSError, ValueError) as error:
+        raise SystemExit(str(error)) from None
+    results.write(SAVED, saved)
+    PAGE.write_text(text)
+    for name, png in plots.items():
+        SAVED.with_name(f"{name}.png").write_bytes(png)
 
 
 if __name__ == "__main__":
-    from matplotlib.figure import Figure
-
-    for name in sys.argv[1:]:
-        take_in(Path(name))
-    PAGE.write_text(page())
-    for draw, panels in ((time_against_memory, 1), (memory_against_tokens, 1), (learning, 2)):
-        figure = Figure((7.5, 4.2), layout="constrained")
-        draw(*figure.subplots(1, panels, squeeze=False)[0])
-        figure.savefig(DOCS / "results" / f"{draw.__name__}.png", dpi=130)
+    main(sys.argv[1:])

@@ -1,7 +1,9 @@
 """The saved results, and the tables that are made from them."""
 
+import html
 import json
 import platform
+import re
 from importlib.metadata import distributions
 
 import torch
@@ -29,6 +31,10 @@ COLUMNS = {
     "entropy": ("final entropy", ".3f"),
     "entropy_error": ("standard error", ".3f"),
 }
+NUMBER = (int, float)
+FILE_FIELDS = {"device": str, "versions": dict, "rows": list}
+ROW_FIELDS = {"table": str, "name": str, "absent": str, "errors": dict, "reward_curve": list, "entropy_curve": list}
+CELL_FIELDS = {name: int if style == "d" else NUMBER for name, (_, style) in COLUMNS.items()}
 
 
 def save(path, rows):
@@ -43,17 +49,45 @@ def save(path, rows):
 
 
 def write(path, results):
+    """Through a second file, so that an interrupted run leaves the old results whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(results, indent=1) + "\n")
+    draft = path.with_name(f"{path.name}.tmp")
+    draft.write_text(json.dumps(results, indent=1) + "\n")
+    draft.replace(path)
 
 
 def load(path):
-    results = json.loads(path.read_text())
-    if results.get("format_version") != FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {results.get('format_version')}; this code reads {FORMAT_VERSION}."
-        )
+    try:
+        results = json.loads(path.read_bytes())
+        check_fields("the file", results, {}, required=["format_version"])
+        if results["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"its format version is {results['format_version']!r}, not {FORMAT_VERSION}")
+        check_fields("the file", results, FILE_FIELDS, required=FILE_FIELDS)
+        for number, row in enumerate(results["rows"], 1):
+            check_fields(f"row {number}", row, ROW_FIELDS | CELL_FIELDS, required=["table", "name"])
+            check_fields(f"row {number}'s errors", row.get("errors", {}), ROW_FIELDS | CELL_FIELDS)
+            if not all(isinstance(each, NUMBER) for each in row.get("reward_curve", []) + row.get("entropy_curve", [])):
+                raise ValueError(f"row {number} has a curve that is no list of numbers")
+    except ValueError as error:
+        raise ValueError(f"{path} is cut short or malformed ({error}); run the benchmark again.") from None
     return results
+
+
+def check_fields(where, record, types, required=()):
+    if not isinstance(record, dict):
+        raise ValueError(f"{where} is no JSON object")
+    for name in required:
+        if name not in record:
+            raise ValueError(f"{where} has no {name}")
+    for name, value in record.items():
+        if name in types and (isinstance(value, bool) or not isinstance(value, types[name])):
+            raise ValueError(f"{where} has {value!r} as its {name}")
+
+
+def escaped(text):
+    """`text` as one line of Markdown that shows as it is written. An underscore inside a word is no markup."""
+    line = html.escape(" ".join(text.split()), quote=False)
+    return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
 
 
 def table(rows):
@@ -66,4 +100,4 @@ def table(rows):
     for row in flat:
         cells = [format(row[name], COLUMNS[name][1]) if name in row else "" for name in shown]
         lines.append([row["name"], *(cells if any(cells) else [row.get("absent", "not measured"), *cells[1:]])])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join(f"| {' | '.join(map(escaped, line))} |" for line in lines)

@@ -1,0 +1,76 @@
+"""A results file of the benchmarks is data: a bad one changes nothing, and its text stays text."""
+
+import json
+import shutil
+
+import pytest
+from matplotlib.figure import Figure
+
+from bench import figures, results
+
+WHOLE = figures.SAVED.read_text()
+
+
+def with_row(**row):
+    return json.dumps(json.loads(WHOLE) | {"rows": [{"table": "reference", "name": "new"} | row]})
+
+
+@pytest.fixture
+def docs(tmp_path, monkeypatch):
+    """A copy of what `figures` writes to."""
+    (folder := tmp_path / "docs").mkdir()
+    for name in ("PAGE", "SAVED"):
+        monkeypatch.setattr(figures, name, folder / shutil.copy(getattr(figures, name), folder))
+    return folder
+
+
+BAD_FILES = {
+    "cut short or malformed": WHOLE[:1000],
+    "Expecting value": "",
+    "the file is no JSON object": "[]",
+    "format version is 2": '{"format_version": 2}',
+    "the file has no device": '{"format_version": 1}',
+    "row 1 is no JSON object": json.dumps(json.loads(WHOLE) | {"rows": [3]}),
+    "None as its name": with_row(name=None),
+    "'fast' as its ms": with_row(ms="fast"),
+    "1.5 as its first_kernels": with_row(first_kernels=1.5),
+    "'small' as its logp": with_row(errors={"logp": "small"}),
+    "no list of numbers": with_row(reward_curve=["high"]),
+    "time_against_memory .KeyError": with_row(ms=1.0),
+}
+
+
+@pytest.mark.parametrize("message", BAD_FILES)
+def test_a_bad_file_is_reported_and_changes_nothing(message, docs, tmp_path):
+    (good := tmp_path / "good.json").write_text(with_row(name="good"))
+    (bad := tmp_path / "bad.json").write_text(BAD_FILES[message])
+    before = {path: path.read_bytes() for path in docs.iterdir()}
+    with pytest.raises(SystemExit, match=message):
+        figures.main([good, bad])
+    assert {path: path.read_bytes() for path in docs.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("text", "markdown"),
+    [
+        ("a|b <b>", r"a\|b &lt;b&gt;"),
+        ("two\nlines &amp;", "two lines &amp;amp;"),
+        (r"[a](b) *c* `d` $e$ \|", r"\[a\](b) \*c\* \`d\` \$e\$ \\\|"),
+        ("_a_ __b__ top_k", r"\_a\_ \_\_b\_\_ top_k"),
+    ],
+)
+def test_text_stays_text_in_a_table(text, markdown):
+    table = results.table([{"name": "timed", "ms": 1.0}, {"name": text, "absent": text}])
+    assert table.splitlines()[-1] == f"| {markdown} | {markdown} |"
+
+
+def test_text_stays_text_in_the_page_and_the_plots(docs):
+    name, saved = r"_a|b <!-- end --> $\nosuch$", json.loads(WHOLE)
+    for table in ("reference", "learning"):
+        figures.rows_of(saved, table)[0]["name"] = name
+    results.write(figures.SAVED, saved)
+    figures.main([])
+    assert figures.page() == figures.PAGE.read_text() and len(list(docs.glob("*.png"))) == 3
+    reward, entropy = Figure().subplots(1, 2)
+    figures.learning(saved, reward, entropy)
+    assert reward.get_legend().get_texts()[0].get_text() == name
