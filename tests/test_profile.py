@@ -1,5 +1,6 @@
 """The profile command."""
 
+import json
 import pickle
 
 import pytest
@@ -31,6 +32,16 @@ def test_the_profile_reports_bad_input_without_a_traceback(arguments, message, c
     with pytest.raises(SystemExit) as stopped:
         profile(arguments.split())
     assert stopped.value.code and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("value", [-5, 0, 2.5, "many", True, None])
+@pytest.mark.parametrize("name", ["vocab_size", "hidden_size"])
+def test_the_profile_refuses_a_config_with_a_bad_size(name, value, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma2", name: value}))
+    with pytest.raises(SystemExit) as stopped:
+        profile([str(tmp_path)])
+    cause = capsys.readouterr().err.partition(f"the config of {tmp_path}")[2]
+    assert stopped.value.code and name in cause.replace(" ", "_") and "Pass --hidden-size and --vocab-size" in cause
 
 
 @pytest.mark.gpu

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from ..integrations.hosts import seam
+from ..engine.checks import check_count, check_number
+from ..integrations.hosts import find_hook
 from ..registry import find
 from .steps import Batch, Shape, Step, measure
 
@@ -37,6 +38,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _read_config(model: str) -> tuple[tuple[int, int], float | None]:
+    """The model's hidden and vocabulary sizes, and its soft cap."""
+    auto_config = find_hook("transformers", "AutoConfig")
+    try:
+        config = auto_config.from_pretrained(model, trust_remote_code=False).get_text_config()
+        for name in ("hidden_size", "vocab_size"):
+            check_count(name, getattr(config, name, None))
+        if (softcap := getattr(config, "final_logit_softcapping", None)) is not None:
+            check_number("final_logit_softcapping", softcap, above=0)
+    except Exception as error:  # Each model's config class fails in its own way on a bad value.
+        cause = str(error).rstrip(".")
+        raise ValueError(f"cannot use the config of {model}: {cause}. Pass --hidden-size and --vocab-size.") from error
+    return (config.hidden_size, config.vocab_size), softcap
+
+
 def _shape(options: argparse.Namespace) -> Shape:
     gpu, sizes, softcap = torch.cuda.is_available(), (options.hidden_size, options.vocab_size), None
     if any(sizes) if options.model else not all(sizes):
@@ -44,14 +60,7 @@ def _shape(options: argparse.Namespace) -> Shape:
     if options.timeline and not gpu:
         raise ValueError("--timeline records CUDA's allocator, and there is no GPU; leave it out")
     if options.model:
-        config = seam("transformers", "AutoConfig").from_pretrained(options.model, trust_remote_code=False)
-        config = config.get_text_config()
-        sizes = getattr(config, "hidden_size", None), getattr(config, "vocab_size", None)
-        softcap = getattr(config, "final_logit_softcapping", None)
-        if not all(sizes):
-            raise ValueError(
-                f"{options.model} names no hidden_size and vocab_size; pass --hidden-size and --vocab-size"
-            )
+        sizes, softcap = _read_config(options.model)
     tokens = options.tokens or (16_384 if gpu else 512)
     sequences = min(options.sequences, tokens)
     dtype = DTYPES[options.dtype or ("bfloat16" if gpu else "float32")]
