@@ -17,7 +17,7 @@ def as_head(head: HeadLike) -> Head:
     if isinstance(head, Tensor):
         return Head(head)
     found = read_module(head)
-    if head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head):
+    if _is_hooked(head):
         raise ValueError(
             "head has forward hooks or a replaced forward, which would be bypassed. Use attach(model), which runs "
             "inside them; or, if they do not change the logits, pass Head(head.weight, bias=head.bias)."
@@ -27,24 +27,64 @@ def as_head(head: HeadLike) -> Head:
 
 def read_module(module: Any) -> Head:
     """The head that the forward of `module`'s class computes, whatever hooks it has."""
-    kind = f"{type(module).__module__}.{type(module).__name__}"
+    kind = _kind(module)
     if kind == "peft.tuners.lora.layer.Linear":
         return _lora(module)
-    if kind == "peft.utils.other.ModulesToSaveWrapper":
-        copies = [name for name in module.active_adapters if name in module.modules_to_save]
-        return as_head(
-            module.modules_to_save[copies[0]] if copies and not module.disable_adapters else module.original_module
+    if (copy := saved_copy(module)) is not None:
+        return as_head(copy)
+    if _is_quantised(module):
+        raise TypeError(
+            f"head is quantised ({kind}), and the kernels need a weight of 16 bits or more; leave the head out when "
+            'you quantise the model, as with llm_int8_skip_modules=["lm_head"] or modules_to_not_convert.'
+        )
+    if kind.startswith("peft.tuners."):
+        raise TypeError(
+            f"head has a peft adapter other than plain LoRA ({kind}), which would be bypassed; leave the head out of "
+            "target_modules, list it in modules_to_save, or merge the adapter."
         )
     if not isinstance(module, nn.Linear) or type(module).forward is not nn.Linear.forward:
         raise TypeError(
-            f"head is a {type(module).__name__}, whose forward would be bypassed; pass a weight, an nn.Linear (with "
-            "or without peft's LoRA) or a Head."
+            f"head is a {type(module).__name__}, whose forward would be bypassed; it must be a weight, an nn.Linear "
+            "(with or without peft's LoRA) or a Head."
         )
     return Head(module.weight, bias=module.bias)
 
 
+def saved_copy(module: Any) -> nn.Module | None:
+    """The module that runs, if `module` is peft's wrapper for `modules_to_save`."""
+    if _kind(module) != "peft.utils.other.ModulesToSaveWrapper":
+        return None
+    copies = [name for name in module.active_adapters if name in module.modules_to_save]
+    return module.modules_to_save[copies[0]] if copies and not module.disable_adapters else module.original_module
+
+
+def _kind(module: Any) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
+
+
+def _is_quantised(module: Any) -> bool:
+    weight = getattr(module, "weight", None)
+    narrow = isinstance(weight, Tensor) and (not weight.is_floating_point() or weight.element_size() < 2)
+    return (
+        narrow or hasattr(module, "qweight") or any(each in _kind(module) for each in ("bitsandbytes", ".quantized."))
+    )
+
+
+def _lora_part(module: nn.Module) -> Head:
+    if _is_hooked(module) or hasattr(module, "_fsdp_wrapped_module"):
+        raise ValueError(
+            "head has a LoRA adapter whose layers are hooked or sharded one by one, as under ZeRO-3, and those hooks "
+            "would be bypassed; remove them, or move the head from target_modules to modules_to_save."
+        )
+    return read_module(module)
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
 def _lora(module: Any) -> Head:
-    base = as_head(module.base_layer)
+    base = _lora_part(module.base_layer)
     if module.merged and module.disable_adapters:
         raise ValueError("head has a LoRA adapter that is disabled but still merged into its weight; unmerge it.")
     names = [name for name in module.active_adapters if name in module.lora_A]
@@ -55,7 +95,7 @@ def _lora(module: Any) -> Head:
             "head has a LoRA variant, such as DoRA or lora_bias, that is no plain low-rank product; leave the head "
             "out of target_modules, or use plain LoRA."
         )
-    ups = [as_head(module.lora_B[name]).weight for name in names]
+    ups = [_lora_part(module.lora_B[name]).weight for name in names]
     return LowRankHead(base.weight, bias=base.bias, down=partial(_down, module, names), up=torch.cat(ups, dim=1))
 
 

@@ -171,9 +171,8 @@ def doubled_forward(model):
         (after_head(lambda logits: logits.clamp(-30, 30)), "more than a scale and a soft cap"),
         (lambda model: setattr(model, "lm_head", nn.Sequential(nn.Tanh(), model.lm_head)), "Sequential"),
         (doubled_forward, "not the linear map"),
-        (lambda model: model.to("meta"), "meta device; load"),
     ],
-    ids=["sliced", "masked", "clamped", "no Linear", "another forward", "meta"],
+    ids=["sliced", "masked", "clamped", "no Linear", "another forward"],
 )
 def test_what_cannot_be_reproduced_is_refused(spoil, reason):
     model = tiny().train()
@@ -194,5 +193,5 @@ def test_bad_calls_leave_the_model_whole():
         model(**inputs, logits_to_keep=3, head_fn=token_stats)
     check(model)
     doubled_forward(model)
-    with pytest.raises(ValueError, match="replaced after attach"):
+    with pytest.raises(ValueError, match="forward of its head was replaced"):
         model(**inputs, head_fn=token_stats)

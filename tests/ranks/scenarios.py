@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -98,6 +98,63 @@ def fsdp2(unit):
         return model
 
     check_model(tiny("granite", tie_word_embeddings="tied" in unit), wrap, dist.group.WORLD)
+
+
+def check_sharded(alone, wrapped, whole_gradients):
+    """Two calls of an attached, sharded copy of `alone`. The second comes after the first has verified the model."""
+    rank, ranks, _ = everyone()
+    inputs = batch(count=ranks)
+    logps = dense_logps(alone, **inputs)[0]
+    exact = gradients(alone, logps.sum() / ranks)
+    for chunk_size in (2, None):
+        wrapped.zero_grad()
+        mine = {name: each[rank, None] for name, each in inputs.items()}
+        stats, _ = wrapped(**mine, head_fn=partial(token_stats, chunk_size=chunk_size))
+        torch.testing.assert_close(stats.logps, logps[rank, None].float())
+        stats.logps.sum().backward()
+        assert gradient_error(whole_gradients(), exact) < BOUND
+
+
+@scenario(*(dict(own_unit=own, attach_first=first) for own in (False, True) for first in (False, True)))
+def fsdp1(own_unit, attach_first):
+    alone, model = tiny("granite"), tiny("granite")
+    units = [*model.model.layers, *([model.lm_head] if own_unit else [])]
+    wrapped = FullyShardedDataParallel(
+        attach(model) if attach_first else model,
+        auto_wrap_policy=lambda module, recurse, **_: recurse or module in units,
+        device_id=torch.device("cpu"),
+        use_orig_params=True,
+    )
+    if not attach_first:
+        attach(model)
+
+    def whole_gradients():
+        with FullyShardedDataParallel.summon_full_params(wrapped, with_grads=True):
+            return gradients(wrapped)
+
+    check_sharded(alone, wrapped, whole_gradients)
+
+
+@scenario()
+def weights_on_the_first_rank_only():
+    alone = tiny("gemma2", tie_word_embeddings=False)
+    model = attach(copy.deepcopy(alone).to("meta" if dist.get_rank() else "cpu"))
+    model.load_state_dict(copy.deepcopy(alone.state_dict()), assign=True)
+    for name, buffer in alone.named_buffers():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, buffer)
+    for each in (*model.model.layers, model):
+        fully_shard(each, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    check_sharded(alone, model, lambda: gathered(gradients(model)))
+
+
+@scenario(dict(unit="head"), dict(unit="root"))
+def fsdp2_output_dtype(unit):
+    model, mesh = attach(tiny("granite")), init_device_mesh("cpu", (dist.get_world_size(),))
+    for name, module in (("head", model.lm_head), ("root", model)):
+        policy = MixedPrecisionPolicy(output_dtype=torch.bfloat16 if name == unit else None)
+        fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+    check_sharded(tiny("granite"), model, lambda: gathered(gradients(model)))
 
 
 @scenario(dict(gathered=False), dict(gathered=True))

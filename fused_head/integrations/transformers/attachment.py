@@ -1,20 +1,25 @@
 """Teaching a causal language model's forward the keyword `head_fn`."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, field
 from functools import wraps
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ...engine import Head
 from ...engine.checks import check_tensor
 from ...layout import IGNORED_ID
-from ..hosts import TESTED
-from .interception import has_own_forward, run_in_head
-from .probing import Transform, probe
+from .hooks import Watched, add_hooks
+from .interception import HeadCall
+from .logits import Transform, Unreproducible
+from .probing import check_early, find_transform
 
 Model = TypeVar("Model", bound=nn.Module)
 ATTRIBUTE = "_fused_head"
@@ -26,37 +31,44 @@ Route = Callable[..., Any]
 class Attachment:
     """It lives on the model, and not in a closure, so that `deepcopy` binds it to the copy."""
 
-    transform: Transform
+    # The forward under our wrapper, and that under each wrapper which other libraries may still hold.
     forward: Callable[..., Any]
-    wrapper: Callable[..., Any]
-    routes: dict[str, Route]
+    wrapped: dict[Callable[..., Any], Callable[..., Any]] = field(default_factory=dict)
+    routes: dict[str, Route] = field(default_factory=dict)
+    hooks: list[RemovableHandle] = field(default_factory=list)
+    # Found by the first call.
+    transform: Transform | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Attachment":
+        return Attachment(**deepcopy(vars(self), memo))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "An attached model cannot be pickled, since attach wraps its forward; save its state_dict, or call "
+            "detach(model) first and attach it again after loading."
+        )
 
 
 def attach(model: Model) -> Model:
     """Let `model(..., labels=labels, head_fn=fn)` return `fn(hidden, head, token_ids, mask=mask)` and the other output.
 
-    The head carries the model's own logit scale and soft cap, which a short forward pass finds. Without `head_fn` the
-    model is as it was. Call this in place, before DDP, `fully_shard` or `parallelize_module`.
+    The head carries the model's own logit scale and soft cap, which the first such call finds with a short forward
+    pass. Without `head_fn` the model is as it was. It works in place, also on a model that cannot run yet.
     """
     base = _causal_model(model)
-    attachment = vars(base).get(ATTRIBUTE)
-    try:
-        transform = probe(base)
-    except (ValueError, TypeError) as error:
-        raise ValueError(
-            f"attach cannot reproduce the logits of {type(base).__name__}: {str(error).rstrip('.')}."
-        ) from error
-    if attachment is not None:
-        attachment.transform = transform
-        return model
-
-    # `generate` checks its arguments against the signature.
-    @wraps(type(base).forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return _route(self, *args, **kwargs)
-
-    setattr(base, ATTRIBUTE, Attachment(transform, base.forward, forward, {"head_fn": call_with_head_fn}))
-    base.forward = MethodType(forward, base)
+    with _naming(base):
+        check_early(base)
+    attachment = vars(base).setdefault(ATTRIBUTE, Attachment(base.forward))
+    if getattr(base.forward, "__func__", None) not in attachment.wrapped:
+        attachment.forward = base.forward
+        wrapper = _wrapper(base, base.forward)
+        # accelerate's unwrap_model drops its autocast by following `__wrapped__` to the end.
+        wrapper.__wrapped__ = _wrapper(base, vars(base).get("_original_forward", base.forward))
+        base.forward = MethodType(wrapper, base)
+    _remove_hooks(attachment)
+    attachment.hooks = add_hooks(model, base)
+    attachment.routes["head_fn"] = call_with_head_fn
+    attachment.transform = None
     return model
 
 
@@ -64,19 +76,21 @@ def detach(model: Model) -> Model:
     """Undo `attach`."""
     base = _causal_model(model)
     attachment = attachment_of(base)
-    if getattr(base.forward, "__func__", None) is not attachment.wrapper:
-        raise ValueError("The model's forward was wrapped again after attach; remove that wrapper before detach.")
-    delattr(base, ATTRIBUTE)
-    if getattr(attachment.forward, "__func__", None) is type(base).forward:
-        del base.forward
-    else:
-        base.forward = attachment.forward
+    _remove_hooks(attachment)
+    # A wrapper of ours that another library has wrapped stays, and passes every call on.
+    attachment.routes.clear()
+    while (function := getattr(base.forward, "__func__", None)) in attachment.wrapped:
+        base.forward = attachment.wrapped[function]
+    if function is type(base).forward:
+        vars(base).pop("forward", None)
+    if base.forward == next(iter(attachment.wrapped.values())):
+        delattr(base, ATTRIBUTE)
     return model
 
 
 def attachment_of(model: nn.Module) -> Attachment:
     attachment = vars(_causal_model(model)).get(ATTRIBUTE)
-    if attachment is None:
+    if attachment is None or not attachment.routes:
         raise ValueError("model is not attached; call attach(model) first.")
     return attachment
 
@@ -87,23 +101,45 @@ def without_peft(model: Any) -> Any:
 
 def _causal_model(model: Any) -> Any:
     base = without_peft(model)
+    base = getattr(base, "_fsdp_wrapped_module", base)
     if not all(hasattr(base, name) for name in ("get_output_embeddings", "can_generate", "config")):
         raise TypeError(
-            f"model is a {type(model).__name__}; pass a causal language model of {TESTED['transformers']}, or a peft "
-            "model of one, before DDP or torch.compile wraps it."
+            f"model is a {type(model).__name__}; pass a causal language model of transformers, or a peft model of one, "
+            "before DDP or torch.compile wraps it."
         )
     if base.get_output_embeddings() is None or not base.can_generate() or base.config.is_encoder_decoder:
         raise TypeError(f"{type(base).__name__} is no causal language model; load it with AutoModelForCausalLM.")
     return base
 
 
-def _route(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    attachment = vars(model)[ATTRIBUTE]
-    for keyword, route in attachment.routes.items():
-        if kwargs.get(keyword) not in (None, False):
-            return route(model, *args, **kwargs)
-        kwargs.pop(keyword, None)
-    return attachment.forward(*args, **kwargs)
+def _remove_hooks(attachment: Attachment) -> None:
+    while attachment.hooks:
+        attachment.hooks.pop().remove()
+
+
+def _wrapper(model: nn.Module, inner: Callable[..., Any]) -> Any:
+    @wraps(type(model).forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        attachment = vars(self)[ATTRIBUTE]
+        for keyword, route in attachment.routes.items():
+            if kwargs.get(keyword) not in (None, False):
+                attachment.forward = attachment.wrapped[forward]
+                return route(self, *args, **kwargs)
+            kwargs.pop(keyword, None)
+        return attachment.wrapped[forward](*args, **kwargs)
+
+    # `generate` checks its arguments against the signature.
+    vars(forward)["__signature__"] = inspect.signature(vars(forward).pop("__wrapped__"))
+    vars(model)[ATTRIBUTE].wrapped[forward] = inner
+    return forward
+
+
+@contextmanager
+def _naming(model: nn.Module) -> Iterator[None]:
+    try:
+        yield
+    except Unreproducible as error:
+        raise ValueError(f"attach cannot reproduce the logits of {type(model).__name__}: {error}.") from error
 
 
 def call_with_head_fn(
@@ -115,9 +151,7 @@ def call_with_head_fn(
     shift_labels: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, Any]:
-    attachment, module = vars(model)[ATTRIBUTE], model.get_output_embeddings()
-    if has_own_forward(module) and not attachment.transform.own_forward:
-        raise ValueError("The head's forward was replaced after attach, and would be bypassed; call attach again.")
+    attachment = vars(model)[ATTRIBUTE]
     targets = labels if shift_labels is None else shift_labels
     if targets is None:
         raise ValueError("head_fn needs the tokens to score; pass labels= too, with -100 where they are masked.")
@@ -139,10 +173,23 @@ def call_with_head_fn(
         packed = {} if segments is None else {"segment_ids": segments}
         return head_fn(hidden, attachment.transform.onto(head), token_ids, mask=mask, **packed)
 
-    result, rest = run_in_head(module, lambda: attachment.forward(*args, **kwargs), work)
-    if isinstance(rest, Mapping):
-        return result, type(rest)(**{name: value for name, value in rest.items() if name != "logits"})
-    return result, tuple(each for each in rest if not isinstance(each, Tensor) or each.numel())
+    with _naming(model):
+        if attachment.transform is None:
+            inputs = next(
+                each for each in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if each is not None
+            )
+            attachment.transform = torch.compiler.disable(find_transform)(
+                model, attachment.forward, len(inputs), inputs.device
+            )
+        call = HeadCall(model, work).run(attachment.forward, *args, **kwargs)
+        if not attachment.transform.explains(call.given, call.logits):
+            Transform.fit(call.given, call.logits)
+            raise Unreproducible("its logit scale or soft cap has changed since its first call; call attach again")
+    if isinstance(head_fn, Watched):
+        head_fn.result = call.result
+    rest = {name: value for name, value in call.output.items() if name != "logits"}
+    as_dict = model.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"]
+    return call.result, type(call.output)(**rest) if as_dict else tuple(rest.values())
 
 
 def _segments(arguments: Mapping[str, Any], device: torch.device) -> Tensor | None:

@@ -10,111 +10,121 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ...engine import Head
 from ...engine.ranks import is_distributed
-from ...heads import read_module
+from .head_module import check_forward, innermost, local_problem
+from .logits import Unreproducible, known_logits, trained_inputs
 
 
-def _slot(module: nn.Module) -> str:
-    # accelerate loads an offloaded weight in a forward of its own, which calls this one.
-    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+class HeadCall:
+    """One forward pass in which the head runs `work`, and hands the rest of the model a few known logits.
 
+    Afterwards `result` is that of `work`, `output` is the model's, and the model has turned `given` into `logits`.
+    """
 
-def has_own_forward(module: nn.Module) -> bool:
-    """Whether something has replaced the forward of `module`'s class."""
-    return getattr(getattr(module, _slot(module)), "__func__", None) is not type(module).forward
+    def __init__(self, model: Any, work: Callable[[Tensor, Head], Any]) -> None:
+        self.outer, self.work, self.count = model.get_output_embeddings(), work, 0
+        self.module: Any = innermost(self.outer)
 
+    def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "HeadCall":
+        with self._intercepting():
+            self.output = forward(*args, **kwargs | {"return_dict": True})
+        self._finish()
+        return self
 
-@contextmanager
-def instead_of_forward(module: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[Callable[..., Any]]:
-    """Gives the forward that it hides."""
-    slot = _slot(module)
-    own, hidden = vars(module).get(slot), getattr(module, slot)
-    setattr(module, slot, forward)
-    try:
-        yield hidden
-    finally:
-        if own is None:
-            delattr(module, slot)
-        else:
-            setattr(module, slot, own)
-
-
-def local_problem(module: Any, hidden: Any) -> tuple[Tensor, Head]:
-    """Plain tensors from a head's input and parameters. Inside its forward, only tensor parallelism leaves DTensors."""
-    weight: Any = getattr(module, "weight", None)
-    if type(module).forward is not nn.Linear.forward or not is_distributed(weight):
-        return hidden, read_module(module)
-    mesh = weight.device_mesh
-    if mesh.ndim != 1 or not weight.placements[0].is_shard(0):
-        raise ValueError(
-            f"The head's weight is placed as {weight.placements}; shard it over the vocabulary alone, as "
-            "ColwiseParallel does."
-        )
-    if is_distributed(hidden):
-        # The engine adds the ranks' parts of dX, so its gradient is replicated too.
-        hidden = hidden.full_tensor()
-    bias = None if module.bias is None else module.bias.to_local()
-    return hidden, Head(weight.to_local(), bias=bias, group=mesh.get_group())
-
-
-def run_in_head(module: Any, forward: Callable[[], Any], work: Callable[[Tensor, Head], Any]) -> tuple[Any, Any]:
-    """The result of `work` on the head's input, and that of the model's `forward`, whose logits have no positions."""
-    results: list[Any] = []
-    widths: list[int] = []
+    @contextmanager
+    def _intercepting(self) -> Iterator[None]:
+        module, outer = self.module, self.outer
+        if any(each._backward_hooks or each._backward_pre_hooks for each in (module, outer)):
+            raise Unreproducible("its head has a backward hook, and no gradient of the logits is formed; remove it")
+        # accelerate loads an offloaded weight in a forward of its own, which calls this one.
+        slot = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+        own, self.forward = vars(module).get(slot), getattr(module, slot)
+        setattr(module, slot, self._inside)
+        try:
+            with (
+                outer.register_forward_pre_hook(_check_arguments, with_kwargs=True),
+                outer.register_forward_hook(self._after_hooks),
+            ):
+                yield
+        finally:
+            if own is None:
+                delattr(module, slot)
+            else:
+                setattr(module, slot, own)
 
     @torch.compiler.disable
-    def inside(hidden: Tensor) -> Tensor:
-        result = work(*local_problem(module, hidden))
-        logits, result = _tied(_no_logits(module, hidden), result)
-        results.append(result)
-        widths.append(logits.shape[-1])
+    def _inside(self, hidden: Any) -> Tensor:
+        local, head = local_problem(self.module, hidden)
+        check_forward(self.module, self.forward, local, head)
+        result = self.work(local, head)
+        self.whole = self.part = logits = known_logits(self.module.weight.shape[0], local)
+        if is_distributed(hidden):
+            from torch.distributed.tensor import Shard, distribute_tensor
+
+            logits = distribute_tensor(logits, hidden.device_mesh, [Shard(2)], src_data_rank=None)
+            self.part = logits.to_local()
+        logits, self.result = tied(logits.clone(), result)
+        self.node, self.count = logits.grad_fn, self.count + 1
         return logits
 
     @torch.compiler.disable
-    def after_hooks(_module: nn.Module, _inputs: Any, logits: Tensor) -> None:
-        if logits.shape[-1] > widths[-1]:
-            raise ValueError("The head holds a slice of the vocabulary that is no DTensor; pass Head(slice, group=).")
-        results[-1] = _tied(logits, results[-1])[1]
+    def _after_hooks(self, _module: nn.Module, _inputs: Any, logits: Tensor) -> Tensor:
+        if not self.count:
+            return logits
+        self.given = self.part if logits.shape == self.part.shape else self.whole
+        logits, self.result = tied(logits, self.result)
+        if logits.dtype != self.given.dtype and logits.shape == self.given.shape and not is_distributed(logits):
+            # FSDP2's output_dtype has rounded the known logits, which would blur the scale that is read from them.
+            given = self.given.to(logits.device)
+            return torch.where(logits == given.to(logits.dtype), given, logits)
+        return logits
 
-    with instead_of_forward(module, inside), module.register_forward_hook(after_hooks):
-        rest = forward()
-    if len(results) != 1:
-        raise RuntimeError(f"The model called its head {len(results)} times; head_fn needs exactly one call.")
-    return results[0], rest
+    @torch.compiler.disable
+    def _finish(self) -> None:
+        if self.count != 1 or not hasattr(self, "given"):
+            raise Unreproducible(
+                f"its forward calls get_output_embeddings() {self.count} times, and not once; undo any patch that "
+                "goes round the head"
+            )
+        logits = self.output["logits"]
+        if trained_inputs(logits, stop=self.node):
+            raise Unreproducible(
+                "it applies a trained parameter after its head, which would get no gradient; freeze it"
+            )
+        self.logits = (logits.full_tensor() if is_distributed(logits) else logits).detach()
 
 
-def _no_logits(module: Any, hidden: Any) -> Tensor:
-    shape = torch.Size((*hidden.shape[:-2], 0, module.weight.shape[0]))
-    if not is_distributed(hidden):
-        return hidden.new_empty(shape)
-    from torch.distributed.tensor import DTensor, Shard
+def _check_arguments(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if "adapter_names" in kwargs:
+        raise ValueError(
+            "adapter_names gives each row a head of its own, and head_fn takes one head for the batch; call "
+            "set_adapter and score each adapter's rows apart, or keep adapters off the head."
+        )
+    if len(args) != 1 or kwargs:
+        raise Unreproducible("its head takes more than the hidden states; use the model's own logits")
 
-    local = hidden.to_local().new_empty(*shape[:-1], len(module.weight.to_local()))
-    stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(local, hidden.device_mesh, [Shard(len(shape) - 1)], shape=shape, stride=stride)
 
-
-def _tied(logits: Tensor, result: Any) -> tuple[Tensor, Any]:
-    """Pass the logits and the result through one node of the graph.
+def tied(anchor: Tensor, result: Any) -> tuple[Tensor, Any]:
+    """Pass `anchor` and the result through one node of the graph.
 
     FSDP gathers a weight for the backward pass when the gradient of the module's output arrives. With one such node on
-    each side of its hooks, that happens before the result's gradient goes on, and the hooks only ever see logits.
+    each side of its hooks, that happens before the result's gradient goes on, and the hooks only ever see the anchor.
     """
     leaves, structure = tree_flatten(result)
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
     if places:
-        logits, *tied = _Tie.apply(logits, *(leaves[place] for place in places))
-        for place, leaf in zip(places, tied, strict=True):
+        anchor, *copies = _Tie.apply(anchor, *(leaves[place] for place in places))
+        for place, leaf in zip(places, copies, strict=True):
             leaves[place] = leaf
-    return logits, tree_unflatten(leaves, structure)
+    return anchor, tree_unflatten(leaves, structure)
 
 
 class _Tie(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.zeros = torch.zeros_like(logits)
+    def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.zeros = torch.zeros_like(anchor)
         ctx.set_materialize_grads(False)
-        return tuple(each.clone() for each in (logits, *tensors))
+        return tuple(each.clone() for each in (anchor, *tensors))
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor | None, *slopes: Tensor | None) -> tuple[Tensor | None, ...]:
-        return ctx.zeros, *slopes
+    def backward(ctx: Any, _: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return ctx.zeros, *gradients
