@@ -15,27 +15,32 @@ from ...objectives import AnyCapCispo
 from ...recipe import Recipe
 from ...registry import find
 from ...scoring import Scorer
-from ..hosts import lacking, seam
-from .scoring import Expectation
+from ..hosts import checked_engine_options, find_hook, missing_hook
+from .scoring import Expectation, with_prompt
 from .trainers import accelerate_trainer, policy_call
 
 ADVICE = (
     "This happens with top_entropy_quantile, which needs the whole batch before any gradient, with vespo under a "
-    "sequence-level vLLM correction, with a value that PolicyLoss refuses, such as a negative beta, and with a loss "
-    "that a subclass changes."
+    "sequence-level vLLM correction, with a value that PolicyLoss refuses, such as a negative beta, with a loss that a "
+    "subclass changes, and on TRL 1.17 with a KL under sequence-level importance sampling."
 )
-SEAMS = ("_compute_loss", "_get_per_token_logps_and_entropies")
+HOOKS = ("_compute_loss", "_get_per_token_logps_and_entropies")
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 
 
-class GRPOTrainer(seam("trl", "GRPOTrainer")):  # type: ignore[misc]
-    """`trl.GRPOTrainer`, with the same arguments, results and logs."""
+class GRPOTrainer(find_hook("trl", "GRPOTrainer")):  # type: ignore[misc]
+    """`trl.GRPOTrainer`, with the same arguments, results and logs.
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        if not all(hasattr(super(GRPOTrainer, self), name) for name in SEAMS):
-            raise lacking("trl", f"GRPOTrainer's {' and '.join(SEAMS)}")
+    `engine_options` is a dict of the engine's options, such as `{"max_workspace": 2**30}`.
+    """
+
+    def __init__(self, *args: Any, engine_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        engine_options = checked_engine_options(engine_options)
+        for name in HOOKS:
+            if not hasattr(super(), name):
+                raise missing_hook("trl", f"trl.GRPOTrainer.{name}")
         super().__init__(*args, **kwargs)
-        accelerate_trainer(self)
+        accelerate_trainer(self, engine_options=engine_options)
         self._fused_notice = Notice(ADVICE)
         self._fused_fill: tuple[Tensor, Tensor] | None = None
 
@@ -43,8 +48,8 @@ class GRPOTrainer(seam("trl", "GRPOTrainer")):  # type: ignore[misc]
         call, tools = policy_call(self), inputs.get("tool_mask")
         call.expectation = Expectation(
             partial(forecast_for, self, inputs, self._fused_notice),
-            mask=None if tools is None else _with_prompt(inputs, tools).bool(),
-            stakes=None if self.beta or self.entropy_coef else _with_prompt(inputs, inputs["advantages"]),
+            mask=None if tools is None else tools.bool(),
+            advantages=None if self.beta or self.entropy_coef else _advantages(inputs),
         )
         old = inputs.get("old_per_token_logps")
         self._fused_fill = None if tools is None or old is None else (tools.bool(), old)
@@ -71,21 +76,20 @@ def forecast_for(trainer: Any, inputs: Mapping[str, Any], notice: Notice, scorer
         notice.give()
         return Forecast()
     given = {
-        "advantages": inputs["advantages"],
+        "advantages": _advantages(inputs),
         "old_logps": inputs.get("old_per_token_logps"),
         "ref_logps": inputs.get("ref_per_token_logps"),
         "gen_logps": inputs.get("sampling_per_token_logps"),
         "rollout_weights": None,
     }
-    given = {name: each if each is None else _with_prompt(inputs, each).to(device) for name, each in given.items()}
+    given = {name: with_prompt(each, scorer.layout.shape[1], device) for name, each in given.items()}
     return forecast_of(recipe, Batcher(recipe, scorer, given, None, None, {}), False, notice)
 
 
-def _with_prompt(inputs: Mapping[str, Any], values: Tensor) -> Tensor:
-    """Values for the completion's tokens, in the shape of the model's shifted labels."""
-    if values.shape != inputs["completion_ids"].shape:
-        return values
-    return torch.nn.functional.pad(values, (inputs["prompt_ids"].shape[1] - 1, 0))
+def _advantages(inputs: Mapping[str, Any]) -> Tensor:
+    """As (B,) for each sequence or (B, T) for each token. A subclass may also give (B, 1)."""
+    advantages = inputs["advantages"]
+    return advantages.squeeze(1) if advantages.dim() == 2 else advantages
 
 
 def _recipe(trainer: Any, inputs: Mapping[str, Any], count: int) -> Recipe | None:

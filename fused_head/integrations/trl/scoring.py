@@ -1,7 +1,8 @@
 """TRL's call `model(..., labels=labels, fused_lm_head=True)`, answered by our head."""
 
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,10 @@ from torch import Tensor
 from ...engine import Forecast, Head, Settings
 from ...scoring import Scorer
 from ...stats import token_stats
-from ..hosts import seam
+from ..hosts import find_hook
 from ..transformers.attachment import call_with_head_fn
 
-FusedCausalLMOutput = seam("trl.trainer.utils", "FusedCausalLMOutput")
+FusedCausalLMOutput = find_hook("trl.trainer.utils", "FusedCausalLMOutput")
 # Rows in one matmul of a capped head's mean logit.
 STRIP = 256
 
@@ -24,12 +25,13 @@ STRIP = 256
 class Expectation:
     """What a trainer knows of the loss that comes next.
 
-    mask: the tokens that it reads. stakes: a value for each sequence, 0 for one that will have no gradient.
+    mask: the completion tokens that it reads.
+    advantages: for each sequence or completion token; a sequence with only zeros will have no gradient.
     """
 
     forecast: Callable[[Scorer], Forecast] = lambda _: Forecast()
     mask: Tensor | None = None
-    stakes: Tensor | None = None
+    advantages: Tensor | None = None
 
 
 @dataclass
@@ -41,6 +43,7 @@ class FusedCall:
     outputs: tuple[str, ...]
     settings: Settings
     expectation: Expectation = field(default_factory=Expectation)
+    gave_gradient: bool = False
 
     def __call__(
         self,
@@ -56,15 +59,16 @@ class FusedCall:
     ) -> Any:
         if score_ids is not None:
             raise ValueError("fused_head scores one token at each position, so it takes no score_ids; use TRL's head.")
+        self.gave_gradient |= torch.is_grad_enabled()
+        config = model.config.get_text_config()
         kwargs |= {"use_cache": False, "return_dict": True}
+        if getattr(config, "output_router_logits", False):
+            kwargs.setdefault("output_router_logits", True)
         found, rest = call_with_head_fn(model, *args, head_fn=partial(self._per_token, support_ids), **kwargs)
         count = found["label_mask"].sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch
         loss, aux_loss = -found["log_probs"].sum() / count, None
-        config = model.config.get_text_config()
-        if kwargs.get("output_router_logits", getattr(config, "output_router_logits", False)):
-            if rest.get("router_logits") and rest.get("aux_loss") is None:
-                raise ValueError(f"{type(model).__name__} gives no aux_loss without logits; turn the router loss off.")
-            aux_loss = loss.new_zeros(()) + rest.get("aux_loss", 0)
+        if kwargs.get("output_router_logits"):
+            aux_loss = loss.new_zeros(()) + _router_loss(model, rest, kwargs.get("attention_mask"))
             own = getattr(config, "router_aux_loss_coef", 0.0)
             loss = loss + (own if router_aux_loss_coef is None else router_aux_loss_coef) * aux_loss
         return FusedCausalLMOutput(loss=loss, aux_loss=aux_loss, **found)
@@ -72,10 +76,10 @@ class FusedCall:
     def _per_token(
         self, support_ids: Tensor | None, hidden: Tensor, head: Head, token_ids: Tensor, *, mask: Tensor, **_: Any
     ) -> dict[str, Tensor]:
-        if self.expectation.mask is not None:
-            mask = mask & self.expectation.mask.to(mask.device)
-        if support_ids is not None:
-            support_ids = support_ids[:, -token_ids.shape[1] :].to(hidden.device)
+        length = token_ids.shape[1]
+        if (read := with_prompt(self.expectation.mask, length, mask.device)) is not None:
+            mask = mask & read
+        support_ids = with_prompt(support_ids, length, hidden.device)
         if not self.cast_lm_head_to_fp32:
             return self._outputs(hidden, head, token_ids, mask, support_ids)
         with torch.autocast(hidden.device.type, enabled=False):
@@ -84,15 +88,18 @@ class FusedCall:
     def _outputs(
         self, hidden: Tensor, head: Head, token_ids: Tensor, mask: Tensor, support_ids: Tensor | None
     ) -> dict[str, Tensor]:
-        stats_at = partial(token_stats, hidden, head, token_ids, mask=mask, **vars(self.settings))
+        stats_at = partial(token_stats, hidden, head, token_ids, mask=mask)
+        # Over a kept set, be it the sampler's or that of top_k and top_p, TRL normalises only the log-probs. Its other
+        # outputs are still those of the whole vocabulary.
+        truncated = support_ids is not None or self.settings.truncation(sys.maxsize) is not None
+        whole = replace(self.settings, top_k=None, top_p=None)
         found = {"label_mask": mask}
-        if support_ids is None or set(self.outputs) != {"log_probs"}:
-            # Under a kept set, all TRL's outputs but the log-probs are still those of the whole vocabulary.
-            stakes = None if self.expectation.stakes is None else self.expectation.stakes.to(hidden.device)
+        if not truncated or set(self.outputs) != {"log_probs"}:
+            advantages = with_prompt(self.expectation.advantages, token_ids.shape[1], hidden.device)
             scorer = Scorer(
-                hidden, head, token_ids, settings=self.settings, mask=mask, temperature=self.temperature, stakes=stakes
+                hidden, head, token_ids, settings=whole, mask=mask, temperature=self.temperature, stakes=advantages
             )
-            forecast = self.expectation.forecast(scorer) if support_ids is None else Forecast()
+            forecast = Forecast() if truncated else self.expectation.forecast(scorer)
             stats, is_top1 = scorer.ranked_stats(forecast)
             flat = {"log_probs": stats.logps, "entropy": stats.entropy, "is_top1": is_top1}
             wanted = flat.keys() & {"log_probs", *self.outputs}
@@ -102,12 +109,37 @@ class FusedCall:
         with torch.no_grad():
             if "log_sum_sq_probs" in self.outputs:
                 # At half the temperature, a token's probability is p^2 / sum(p^2).
-                found["log_sum_sq_probs"] = 2 * found["log_probs"] - stats_at(temperature=self.temperature / 2).logps
+                sharper = stats_at(temperature=self.temperature / 2, **vars(whole))
+                found["log_sum_sq_probs"] = 2 * found["log_probs"] - sharper.logps
             if "mean_logits" in self.outputs:
                 found["mean_logits"] = torch.where(mask, _mean_logits(hidden, head) / self.temperature, 0)
-        if support_ids is not None:
-            found["log_probs"] = stats_at(temperature=self.temperature, support_ids=support_ids).logps
+        if truncated:
+            kept = stats_at(temperature=self.temperature, support_ids=support_ids, **vars(self.settings))
+            found["log_probs"] = kept.logps
         return found
+
+
+def with_prompt(values: Tensor | None, length: int, device: torch.device) -> Tensor | None:
+    """Values for a batch's last tokens, padded or cut in front to the `length` positions that the head gets.
+
+    Only the head knows that length, since prompt tuning adds virtual tokens. Values for whole sequences pass through.
+    """
+    if values is None:
+        return None
+    if values.dim() > 1:
+        values = torch.nn.functional.pad(values, (0, 0) * (values.dim() - 2) + (length - values.shape[1], 0))
+    return values.to(device)
+
+
+def _router_loss(model: Any, output: Any, attention_mask: Tensor | None) -> Tensor | float:
+    """TRL gives every mixture of experts Mixtral's load-balancing loss, whether or not it has one of its own."""
+    if not hasattr(output, "router_logits"):
+        raise ValueError(f"{type(model).__name__} returns no router_logits; set router_aux_loss_coef=0.")
+    if not output.router_logits:
+        return 0.0
+    balance = find_hook("transformers.models.mixtral.modeling_mixtral", "load_balancing_loss_func")
+    experts, chosen = output.router_logits[0].shape[-1], model.config.get_text_config().num_experts_per_tok
+    return balance(output.router_logits, experts, chosen, attention_mask)
 
 
 def _mean_logits(hidden: Tensor, head: Head) -> Tensor:

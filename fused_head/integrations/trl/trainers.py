@@ -1,6 +1,7 @@
 """Putting our head under a trainer that TRL has built."""
 
 import inspect
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -8,25 +9,42 @@ import torch
 
 from ...engine import Forecast, Notice, Settings, Stats
 from ...scoring import Scorer
-from ..hosts import lacking, seam
+from ..hosts import checked_engine_options, find_hook, missing_hook
 from ..transformers.attachment import ATTRIBUTE, attach, attachment_of, without_peft
+from .checks import check_trainer, unsupported, uses_fused_head, warn_if_unused
+from .precomputed import check_reference_is_kept, precompute_again
 from .scoring import Expectation, FusedCall
 
 Trainer = TypeVar("Trainer")
 KEYWORD = "fused_lm_head"
 
 
-def accelerate_trainer(trainer: Trainer, *, max_workspace: int | None = None, backend: str = "auto") -> Trainer:
-    """Score `trainer.model` and `trainer.ref_model` with our head, in place. The trainer's own loss code still runs."""
-    settings = Settings(max_workspace=max_workspace, backend=backend)
+def accelerate_trainer(
+    trainer: Trainer,
+    *,
+    max_workspace: int | None = None,
+    backend: str = "auto",
+    engine_options: Mapping[str, Any] | None = None,
+) -> Trainer:
+    """Score `trainer.model` and `trainer.ref_model` with our head, in place. The trainer's own loss code still runs.
+
+    `engine_options` is a dict of the engine's options. `max_workspace` and `backend` are short for two of them.
+    """
+    settings = _settings(engine_options, max_workspace=max_workspace, backend=backend)
+    check_trainer(trainer)
+    check_reference_is_kept(trainer)
     models = _models(trainer)
-    calls = [FusedCall(*_head_options(model), settings) for model in models]
-    if getattr(type(trainer), "compute_loss", None) is seam("trl", "SFTTrainer").compute_loss:
+    calls = [FusedCall(*_head_options(trainer, model), settings) for model in models]
+    if getattr(type(trainer), "compute_loss", None) is find_hook("trl", "SFTTrainer").compute_loss:
         loss_type = trainer.args.loss_type  # type: ignore[attr-defined]
         notice = Notice(f'SFTTrainer\'s loss_type="{loss_type}" is no sum of log-probs.')
         calls[0].expectation = Expectation(partial(_supervised, loss_type == "dft", notice))
-    for model, call in zip(map(attach, models), calls, strict=True):
+    for model in models:
+        attach(model)
+    for model, call in zip(models, calls, strict=True):
         attachment_of(model).routes[KEYWORD] = call
+    warn_if_unused(trainer, calls[0])
+    precompute_again(trainer, settings)
     return trainer
 
 
@@ -36,24 +54,33 @@ def policy_call(trainer: Any) -> FusedCall:
     return call
 
 
+def _settings(engine_options: Mapping[str, Any] | None, **keywords: Any) -> Settings:
+    options = checked_engine_options(engine_options)
+    given = {name: value for name, value in keywords.items() if value != getattr(Settings(), name)}
+    if twice := sorted(given.keys() & options.keys()):
+        raise ValueError(f"{twice[0]} is given both as a keyword and in engine_options; leave out one of the two.")
+    return Settings(**options, **given)
+
+
 def _models(trainer: Any) -> list[Any]:
-    if not hasattr(trainer, "accelerator"):
-        raise TypeError(f"trainer is a {type(trainer).__name__}; pass one of TRL's trainers, once it is built.")
     wrapped = (getattr(trainer, name, None) for name in ("model", "ref_model"))
     models = (trainer.accelerator.unwrap_model(each, keep_torch_compile=False) for each in wrapped if each is not None)
     return list(map(without_peft, models))
 
 
-def _head_options(model: Any) -> tuple[float, bool, tuple[str, ...]]:
+def _head_options(trainer: Any, model: Any) -> tuple[float, bool, tuple[str, ...]]:
     """What the trainer asked of TRL's own head. Each trainer names these differently, but all leave them here."""
-    attachment = vars(model).get(ATTRIBUTE)
-    for forward in (model.forward, vars(model).get("_original_forward"), attachment and attachment.forward):
+    # TRL's forward may be under accelerate's autocast, or under an earlier `attach`. The latest one counts.
+    attached = vars(model)[ATTRIBUTE].wrapped.values() if ATTRIBUTE in vars(model) else ()
+    for forward in (model.forward, vars(model).get("_original_forward"), *reversed(attached)):
         function = getattr(forward, "__func__", None)
         if inspect.isfunction(function) and function.__code__.co_name == "_fused_forward":
             options = inspect.getclosurevars(function).nonlocals
             if {"temperature", "cast_lm_head_to_fp32", "outputs"} <= options.keys():
                 return options["temperature"], options["cast_lm_head_to_fp32"], options["outputs"]
-    raise lacking("trl", "a trainer that scores its model through add_fused_lm_head, as GRPO, RLOO, DPO and SFT do")
+    if not uses_fused_head(trainer):
+        raise unsupported(trainer)
+    raise missing_hook("trl", "the forward that add_fused_lm_head gives a trainer's model")
 
 
 def _supervised(weighted: bool, notice: Notice, _: Scorer) -> Forecast:
