@@ -1,42 +1,62 @@
-# Each target sets up .venv first. TORCH picks the build, as in `make test TORCH=torch==2.13.0`.
+# Each target sets up its environment first. TORCH picks the build, as in `make test TORCH=torch==2.13.0`.
 PYTHON ?= python3
-TORCH ?= torch>=2.11,<2.15
-BIN := .venv/bin
+TORCH ?= torch
+# The main environment, and the folder of those that test-setups, test-oldest and test-newest make.
+VENV ?= .venv
+VENVS ?= .cache/venvs
+BIN := $(VENV)/bin
 # Their own requirements pin a whole training stack, and only their kernels are called.
 BARE_PEERS := verl==0.9.1 cut-cross-entropy==25.1.1
+# The lower bounds of pyproject.toml, and those of TRL for datasets and pyarrow, whose newer releases need NumPy 2.
+OLDEST := numpy==1.26.0 einops==0.7.0 transformers==5.0.0 trl==1.17.1 peft==0.18.0 datasets==4.7.0 pyarrow==21.0.0
 
-.PHONY: demo test lint bench bench-training figures
+.PHONY: demo test test-oldest test-newest test-setups lint bench bench-training figures
 
-demo: .venv/demo.ready
+demo: $(VENV)/demo.ready
 	$(BIN)/python docs/examples/demo.py
 
-test: .venv/dev.ready
+test: $(VENV)/dev.ready
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup -p no:benchmark $(ARGS)
 
-lint: .venv/dev.ready
+test-oldest:
+	$(MAKE) test VENV=$(VENVS)/oldest TORCH=torch==2.10.0 PINS='$(OLDEST)'
+
+# The newest releases on the day that its environment is made; delete that folder to move on.
+test-newest:
+	$(MAKE) test VENV=$(VENVS)/newest TORCH=torch
+
+# Real trainers on CPU ranks, which take minutes. verl is installed with its own requirements here.
+test-setups: $(VENVS)/setups/setups.ready
+	$(VENVS)/setups/bin/pytest $(or $(ARGS),tests/setups)
+
+lint: $(VENV)/dev.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/dev.ready
+bench: $(VENV)/dev.ready
 	$(BIN)/pytest bench/test_steps.py --benchmark-quiet --benchmark-disable-gc $(ARGS)
 
-bench-training: .venv/dev.ready
+bench-training: $(VENV)/dev.ready
 	$(BIN)/pytest bench/test_models.py bench/test_learning.py --results .benchmarks/training.json $(ARGS)
 
-figures: .venv/dev.ready
+figures: $(VENV)/dev.ready
 	$(BIN)/python -m bench.figures $(ARGS)
 
-.venv/torch.ready:
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install '$(TORCH)'
+$(VENV)/torch.ready $(VENVS)/setups/torch.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install '$(TORCH)'
 	touch $@
 
-.venv/demo.ready: .venv/torch.ready pyproject.toml
+$(VENV)/demo.ready: $(VENV)/torch.ready pyproject.toml
 	$(BIN)/pip install -e '.[demo]'
 	touch $@
 
-.venv/dev.ready: .venv/torch.ready pyproject.toml
-	$(BIN)/pip install -e '.[dev]'
+$(VENV)/dev.ready: $(VENV)/torch.ready pyproject.toml
+	$(BIN)/pip install -e '.[dev]' $(PINS)
 	$(BIN)/pip install --no-deps $(BARE_PEERS)
+	touch $@
+
+$(VENVS)/setups/setups.ready: $(VENVS)/setups/torch.ready pyproject.toml
+	$(@D)/bin/pip install -e '.[setups]'
 	touch $@
