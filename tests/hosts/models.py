@@ -1,5 +1,6 @@
 """Tiny models of real families, with logits large enough that a missed cap or scale shows."""
 
+import pytest
 import torch
 import transformers
 
@@ -40,6 +41,8 @@ def sharpened(model):
 
 
 def tiny(family="llama", seed=0, **changes):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {family}")
     torch.manual_seed(seed)
     options = SIZES | FAMILIES[family] | changes
     implementation = {name: options.pop(name) for name in ["experts_implementation"] if name in options}

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -101,6 +102,49 @@ def test_a_copy_scores_with_its_own_weights():
     assert "forward" not in vars(detach(reference)) and "forward" in vars(model)
 
 
+def test_a_mask_given_to_head_fn_holds_beside_the_labels():
+    model, inputs, own = attach(tiny()), batch(), torch.arange(8).expand(3, 8) % 3 > 0
+    expected = dense_logps(model, **inputs)[0] * own
+    exact = gradients(model, expected.sum())
+    stats, _ = model(**inputs, head_fn=partial(token_stats, mask=own.long()))
+    torch.testing.assert_close(stats.logps, expected.float())
+    assert gradient_error(gradients(model, stats.logps.sum()), exact) < 5e-6
+    with pytest.raises(ValueError, match=r"mask\[:, 1:\]"):
+        model(**inputs, head_fn=partial(token_stats, mask=inputs["attention_mask"]))
+    with pytest.raises(ValueError, match="other than 0 and 1"):
+        model(**inputs, head_fn=partial(token_stats, mask=own / 2))
+
+
+def test_a_model_on_the_meta_device():
+    loaded = tiny("gptj")
+    model = attach(copy.deepcopy(loaded).to("meta"))
+    model.to_empty(device="cpu").load_state_dict(loaded.state_dict())
+    for ours, theirs in zip(model.buffers(), loaded.buffers(), strict=True):
+        ours.copy_(theirs)
+    check(model)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_model_that_cannot_run_yet_is_verified_by_its_first_call(masked):
+    def flash_attention(*_):
+        raise RuntimeError("FlashAttention only supports fp16 and bf16")
+
+    model = tiny("gemma2")
+    if masked:
+        after_head(lambda logits: logits.index_fill(-1, torch.tensor([7]), -1e30))(model)
+    with model.model.layers[0].register_forward_pre_hook(flash_attention):
+        attach(model)
+    with pytest.raises(ValueError, match="masking tokens") if masked else nullcontext():
+        check(model)
+
+
+def test_a_first_call_under_autocast_reaches_every_weight():
+    model = attach(tiny())
+    with torch.autocast("cpu", torch.bfloat16):
+        stats, _ = model(**batch(), head_fn=token_stats)
+    assert gradients(model, stats.logps.sum()).keys() == dict(model.named_parameters()).keys()
+
+
 def test_a_padding_free_batch_is_its_sequences():
     model, inputs, advantages = attach(tiny()), batch(), torch.tensor([1.0, -2.0, 0.5])
     head_fn, live = partial(PolicyLoss("gspo"), advantages=advantages), inputs["attention_mask"].bool()
@@ -117,13 +161,6 @@ def test_shifted_labels_and_tuple_outputs():
     inputs["shift_labels"] = nn.functional.pad(inputs.pop("labels")[:, 1:], (0, 1), value=-100)
     stats, rest = model(**inputs, head_fn=token_stats, return_dict=False, use_cache=False)
     assert torch.equal(stats.logps[:, :-1], expected) and rest == ()
-
-
-def test_a_jump_in_the_positions_masks_nothing():
-    ids, positions = batch(count=1)["input_ids"], torch.tensor([[0, 1, 2, 3, 20, 21, 22, 23, 24]])
-    head_fn = partial(PolicyLoss("gspo"), advantages=torch.ones(1))
-    out, _ = attach(tiny())(ids, shift_labels=ids, position_ids=positions, head_fn=head_fn)
-    assert (out.metrics["num_tokens"], out.metrics["num_segments"]) == (9, 1)
 
 
 def test_the_model_is_otherwise_as_it_was(tmp_path):
@@ -193,5 +230,5 @@ def test_bad_calls_leave_the_model_whole():
         model(**inputs, logits_to_keep=3, head_fn=token_stats)
     check(model)
     doubled_forward(model)
-    with pytest.raises(ValueError, match="forward of its head was replaced"):
+    with pytest.raises(ValueError, match="not the linear map"):
         model(**inputs, head_fn=token_stats)

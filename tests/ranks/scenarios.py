@@ -148,6 +148,19 @@ def weights_on_the_first_rank_only():
     check_sharded(alone, model, lambda: gathered(gradients(model)))
 
 
+@scenario()
+def packed_on_the_first_rank_only():
+    alone, model, ids = tiny(), attach(tiny()), batch(count=1)["input_ids"]
+    for each in (*model.model.layers, model):
+        fully_shard(each, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    pieces = ids.split(9 if dist.get_rank() else 5, dim=1)
+    positions = torch.cat([torch.arange(each.shape[1]) for each in pieces])[None]
+    logps = model(ids, labels=ids, position_ids=positions, head_fn=token_stats)[0].logps
+    logps.sum().backward()
+    expected = torch.cat([dense_logps(alone, each, input_ids=each)[0] for each in pieces], 1)
+    torch.testing.assert_close(logps[logps != 0], expected[0].float())
+
+
 @scenario(dict(unit="head"), dict(unit="root"))
 def fsdp2_output_dtype(unit):
     model, mesh = attach(tiny("granite")), init_device_mesh("cpu", (dist.get_world_size(),))

@@ -1,7 +1,7 @@
 """Teaching a causal language model's forward the keyword `head_fn`."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -9,17 +9,13 @@ from functools import wraps
 from types import MethodType
 from typing import Any, NoReturn, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ...engine import Head
-from ...engine.checks import check_tensor
-from ...layout import IGNORED_ID
-from .hooks import Watched, add_hooks
-from .interception import HeadCall
-from .logits import Transform, Unreproducible
-from .probing import check_early, find_transform
+from .calling import Findings, run_head_fn
+from .hooks import add_hooks
+from .logits import Unreproducible
+from .probing import check_early
 
 Model = TypeVar("Model", bound=nn.Module)
 ATTRIBUTE = "_fused_head"
@@ -31,13 +27,13 @@ Route = Callable[..., Any]
 class Attachment:
     """It lives on the model, and not in a closure, so that `deepcopy` binds it to the copy."""
 
-    # The forward under our wrapper, and that under each wrapper which other libraries may still hold.
+    # The model's forward under the wrapper of ours that is in use.
     forward: Callable[..., Any]
+    # The forward under each wrapper of ours. There are several once another library has wrapped or replaced one.
     wrapped: dict[Callable[..., Any], Callable[..., Any]] = field(default_factory=dict)
     routes: dict[str, Route] = field(default_factory=dict)
     hooks: list[RemovableHandle] = field(default_factory=list)
-    # Found by the first call.
-    transform: Transform | None = None
+    findings: Findings = field(default_factory=Findings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Attachment":
         return Attachment(**deepcopy(vars(self), memo))
@@ -68,7 +64,7 @@ def attach(model: Model) -> Model:
     _remove_hooks(attachment)
     attachment.hooks = add_hooks(model, base)
     attachment.routes["head_fn"] = call_with_head_fn
-    attachment.transform = None
+    attachment.findings = Findings()
     return model
 
 
@@ -83,7 +79,7 @@ def detach(model: Model) -> Model:
         base.forward = attachment.wrapped[function]
     if function is type(base).forward:
         vars(base).pop("forward", None)
-    if base.forward == next(iter(attachment.wrapped.values())):
+    if function is type(base).forward or base.forward == next(iter(attachment.wrapped.values())):
         delattr(base, ATTRIBUTE)
     return model
 
@@ -134,73 +130,15 @@ def _wrapper(model: nn.Module, inner: Callable[..., Any]) -> Any:
     return forward
 
 
+def call_with_head_fn(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    attachment = vars(model)[ATTRIBUTE]
+    with _naming(model):
+        return run_head_fn(model, attachment.forward, attachment.findings, *args, **kwargs)
+
+
 @contextmanager
 def _naming(model: nn.Module) -> Iterator[None]:
     try:
         yield
     except Unreproducible as error:
         raise ValueError(f"attach cannot reproduce the logits of {type(model).__name__}: {error}.") from error
-
-
-def call_with_head_fn(
-    model: Any,
-    /,
-    *args: Any,
-    head_fn: Callable[..., Any],
-    labels: Tensor | None = None,
-    shift_labels: Tensor | None = None,
-    **kwargs: Any,
-) -> tuple[Any, Any]:
-    attachment = vars(model)[ATTRIBUTE]
-    targets = labels if shift_labels is None else shift_labels
-    if targets is None:
-        raise ValueError("head_fn needs the tokens to score; pass labels= too, with -100 where they are masked.")
-    check_tensor("labels", targets)
-
-    def work(hidden: Tensor, head: Head) -> Any:
-        if hidden.shape[:-1] != targets.shape:
-            raise ValueError(
-                f"labels has shape {tuple(targets.shape)}, but the head gets {tuple(hidden.shape[:-1])} positions; "
-                "give a label for each of input_ids, and leave out logits_to_keep: masked positions cost nothing."
-            )
-        token_ids, segments = targets.to(hidden.device), _segments(kwargs, hidden.device)
-        if shift_labels is None:
-            hidden, token_ids = hidden[:, :-1], token_ids[:, 1:]
-        mask = token_ids != IGNORED_ID
-        if segments is not None and shift_labels is None:
-            # No sequence's last token predicts the next one's first.
-            mask, segments = mask & (segments.diff() == 0), segments[:, 1:]
-        packed = {} if segments is None else {"segment_ids": segments}
-        return head_fn(hidden, attachment.transform.onto(head), token_ids, mask=mask, **packed)
-
-    with _naming(model):
-        if attachment.transform is None:
-            inputs = next(
-                each for each in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if each is not None
-            )
-            attachment.transform = torch.compiler.disable(find_transform)(
-                model, attachment.forward, len(inputs), inputs.device
-            )
-        call = HeadCall(model, work).run(attachment.forward, *args, **kwargs)
-        if not attachment.transform.explains(call.given, call.logits):
-            Transform.fit(call.given, call.logits)
-            raise Unreproducible("its logit scale or soft cap has changed since its first call; call attach again")
-    if isinstance(head_fn, Watched):
-        head_fn.result = call.result
-    rest = {name: value for name, value in call.output.items() if name != "logits"}
-    as_dict = model.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"]
-    return call.result, type(call.output)(**rest) if as_dict else tuple(rest.values())
-
-
-def _segments(arguments: Mapping[str, Any], device: torch.device) -> Tensor | None:
-    """For a padding-free batch, each position's sequence. Context parallelism's jumps forwards start none."""
-    positions = arguments.get("position_ids")
-    if positions is None or arguments.get("attention_mask") is not None:
-        return None
-    if positions.dim() == 3:
-        # Of a vision-language model's several axes, only a fourth, in front, counts the text.
-        if len(positions) != 4:
-            return None
-        positions = positions[0]
-    starts = positions.diff(prepend=positions[:, :1] - 1) < 1
-    return starts.cumsum(1).to(device) if starts.any() else None

@@ -40,11 +40,14 @@ def local_problem(module: Any, hidden: Any) -> tuple[Tensor, Head]:
     return hidden, Head(weight.to_local(), bias=bias, group=mesh.get_group())
 
 
+def is_patched(forward: Any) -> bool:
+    """Whether a head's forward was replaced, on the module or on its class."""
+    homes = {getattr(each, "__globals__", {}).get("__name__") for each in (forward, nn.Linear.forward)}
+    return not homes <= {"torch.nn.modules.linear", "peft.tuners.lora.layer"}
+
+
 def check_forward(module: nn.Module, forward: Any, hidden: Tensor, head: Head) -> None:
-    """Refuse a `forward` that was patched, on the module or on its class, unless it still computes `head`."""
-    home = getattr(getattr(forward, "__func__", None), "__globals__", {}).get("__name__")
-    if home in ("torch.nn.modules.linear", "peft.tuners.lora.layer"):
-        return
+    """Refuse a `forward` that does not compute `head`, or that trains other parameters."""
     if head.group is not None:
         raise Unreproducible("the forward of its tensor-parallel head was replaced; restore it")
     noise = torch.randn(1, 4, hidden.shape[-1], generator=torch.Generator().manual_seed(0), device="cpu").to(hidden)
@@ -59,7 +62,7 @@ def check_forward(module: nn.Module, forward: Any, hidden: Tensor, head: Head) -
         or trained_inputs(theirs) != trained_inputs(ours)
     ):
         raise Unreproducible(
-            "the forward of its head was replaced, and is not the linear map of that head's weight; restore it"
+            "the forward of its head is not the linear map of that head's weight; undo what has patched it"
         )
 
 

@@ -32,7 +32,7 @@ def add_hooks(model: nn.Module, base: Any) -> list[RemovableHandle]:
         handles.append(module.register_forward_pre_hook(_before, with_kwargs=True))
         handles.append(module.register_forward_hook(_after, with_kwargs=True))
     if base.base_model is not base:
-        # peft calls `base.forward`, which skips the hooks of `base`. An unused keyword ends up in the backbone.
+        # A wrapper that calls `base.forward` skips the hooks of `base`, but an unused keyword ends up in the backbone.
         handles.append(base.base_model.register_forward_pre_hook(_in_backbone, with_kwargs=True))
     return handles
 

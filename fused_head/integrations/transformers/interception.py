@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ...engine import Head
 from ...engine.ranks import is_distributed
-from .head_module import check_forward, innermost, local_problem
+from .head_module import check_forward, innermost, is_patched, local_problem
 from .logits import Unreproducible, known_logits, trained_inputs
 
 
@@ -18,10 +18,11 @@ class HeadCall:
     """One forward pass in which the head runs `work`, and hands the rest of the model a few known logits.
 
     Afterwards `result` is that of `work`, `output` is the model's, and the model has turned `given` into `logits`.
+    `thorough` checks the head's forward even if nothing has patched it.
     """
 
-    def __init__(self, model: Any, work: Callable[[Tensor, Head], Any]) -> None:
-        self.outer, self.work, self.count = model.get_output_embeddings(), work, 0
+    def __init__(self, model: Any, work: Callable[[Tensor, Head], Any], thorough: bool = False) -> None:
+        self.outer, self.work, self.thorough, self.count = model.get_output_embeddings(), work, thorough, 0
         self.module: Any = innermost(self.outer)
 
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "HeadCall":
@@ -54,7 +55,8 @@ class HeadCall:
     @torch.compiler.disable
     def _inside(self, hidden: Any) -> Tensor:
         local, head = local_problem(self.module, hidden)
-        check_forward(self.module, self.forward, local, head)
+        if is_patched(self.forward) or (self.thorough and head.group is None):
+            check_forward(self.module, self.forward, local, head)
         result = self.work(local, head)
         self.whole = self.part = logits = known_logits(self.module.weight.shape[0], local)
         if is_distributed(hidden):

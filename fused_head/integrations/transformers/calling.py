@@ -1,0 +1,91 @@
+"""One call of a model with `head_fn`."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine import Head
+from ...engine.checks import check_tensor
+from .hooks import Watched
+from .interception import HeadCall
+from .logits import Transform, Unreproducible
+from .packing import Inputs, find_starts, form_of, kept_apart
+from .probing import find_leak, find_transform
+from .targets import Targets
+
+
+@dataclass
+class Findings:
+    """What the probes have shown. When one runs depends on no tensor's values, so that sharded ranks stay in step."""
+
+    transform: Transform | None = None
+    leaks: dict[tuple[Any, ...], str | None] = field(default_factory=dict)
+
+
+def run_head_fn(
+    model: Any, forward: Callable[..., Any], findings: Findings, /, *args: Any, head_fn: Any, **kwargs: Any
+) -> tuple[Any, Any]:
+    inputs, targets, transform = _prepared(model, forward, findings, args, head_fn, kwargs)
+
+    def work(hidden: Tensor, head: Head) -> Any:
+        return targets.score(head_fn, hidden, transform.onto(head))
+
+    call = HeadCall(model, work).run(forward, **inputs)
+    _check_logits(call, transform)
+    if isinstance(head_fn, Watched):
+        head_fn.result = call.result
+    rest = {name: value for name, value in call.output.items() if name != "logits"}
+    as_dict = model.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
+    return call.result, type(call.output)(**rest) if as_dict else tuple(rest.values())
+
+
+@torch.compiler.disable
+def _prepared(
+    model: Any, forward: Callable[..., Any], findings: Findings, args: tuple[Any, ...], head_fn: Any, kwargs: Inputs
+) -> tuple[Inputs, Targets, Transform]:
+    """The model's arguments, all by name and without labels; what to score; and the model's scale and cap."""
+    names = list(inspect.signature(type(model).forward).parameters)[1:] if args else []
+    inputs = dict(**dict(zip(names[: len(args)], args, strict=True)), **kwargs)
+    labels, shift_labels = inputs.pop("labels", None), inputs.pop("shift_labels", None)
+    labels = labels if shift_labels is None else shift_labels
+    tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
+    function = head_fn.function if isinstance(head_fn, Watched) else head_fn
+    if not callable(function):
+        raise TypeError("head_fn must be a function, such as token_stats or partial(loss_fn, advantages=advantages).")
+    if labels is None:
+        raise ValueError("head_fn needs the tokens to score; pass labels= too, with -100 where they are masked.")
+    check_tensor("labels", labels)
+    check_tensor("input_ids", tokens)
+    assert tokens is not None
+
+    targets = Targets(labels, shift_labels is None, function)
+    marked = inputs | targets.input_bounds()
+    if findings.transform is None:
+        findings.transform = find_transform(model, forward, len(tokens), tokens.device)
+    if not (form := form_of(marked)):
+        return inputs, targets, findings.transform
+    form += (model.config.get_text_config()._attn_implementation,)
+    if form not in findings.leaks:
+        findings.leaks[form] = find_leak(model, forward, len(tokens), tokens.device, marked)
+    targets.starts = find_starts(marked, tokens.shape[:2], labels)
+    if targets.starts is not None:
+        inputs = kept_apart(inputs, targets.starts, tokens.device, model.config)
+        if findings.leaks[form] is not None:
+            raise ValueError(
+                f"{type(model).__name__} cannot keep these packed sequences apart: {findings.leaks[form]}. Give each "
+                "sequence a padded row of its own, or mark them as this family needs, with seq_idx or a 4-D mask."
+            )
+    return inputs, targets, findings.transform
+
+
+@torch.compiler.disable
+def _check_logits(call: HeadCall, transform: Transform) -> None:
+    if not transform.explains(call.given, call.logits):
+        found = Transform.fit(call.given, call.logits)
+        raise Unreproducible(
+            f"a hook or a setting has changed its {transform} to {found} since the first call; call attach(model) again"
+        )

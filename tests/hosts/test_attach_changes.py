@@ -1,0 +1,186 @@
+"""Whatever is hooked, wrapped or patched, `head_fn` runs on the model's own logits or the call raises."""
+
+import copy
+import io
+from types import MethodType
+
+import pytest
+import torch
+from torch import nn
+
+from fused_head import attach, detach, token_stats
+
+from .models import batch, tiny
+from .test_attach import after_head, check
+
+
+def used(family="granite"):
+    model = attach(tiny(family))
+    model(**batch(), head_fn=token_stats)
+    return model
+
+
+def zero_bias(model):
+    model.extra = nn.Parameter(torch.zeros(101))
+    after_head(lambda logits: logits + model.extra)(model)
+
+
+def zero_adapter(model):
+    model.extra = nn.Parameter(torch.zeros(101, 32))
+    model.lm_head.forward = lambda hidden: hidden @ (model.lm_head.weight + model.extra).T
+
+
+def nearly_linear(model):
+    model.lm_head.forward = lambda hidden: 1.001 * hidden @ model.lm_head.weight.T
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.lm_head.register_forward_hook(lambda *_: None),
+        lambda model: model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].tanh()),
+        lambda model: setattr(model.lm_head, "forward", lambda hidden: hidden @ model.lm_head.weight.T),
+        lambda model: model.set_output_embeddings(nn.Linear(32, 120)),
+    ],
+    ids=["a hook that only looks", "a pre-hook", "a linear forward", "a new head"],
+)
+def test_a_later_change_is_honoured(change):
+    model = used()
+    change(model)
+    check(model)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        after_head(lambda logits: logits * 2),
+        after_head(lambda logits: logits.mul_(2)),
+        lambda model: setattr(model.config, "logits_scaling", 5.0),
+    ],
+    ids=["a hook", "a hook in place", "the config"],
+)
+def test_a_new_scale_is_honoured_after_attach(change):
+    model = used()
+    change(model)
+    with pytest.raises(ValueError, match=r"call attach\(model\) again"):
+        model(**batch(), head_fn=token_stats)
+    check(attach(model))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (after_head(lambda logits: logits + torch.eye(101)[7]), "more than a scale"),
+        (zero_bias, "trained parameter after its head"),
+        (zero_adapter, "not the linear map"),
+        (nearly_linear, "not the linear map"),
+        (lambda model: model.lm_head.register_full_backward_pre_hook(lambda *_: None), "backward hook"),
+    ],
+    ids=["a shift", "a trained bias at 0", "a trained adapter at 0", "nearly linear", "a backward hook"],
+)
+def test_a_later_change_is_refused(change, reason):
+    model = used()
+    change(model)
+    with pytest.raises(ValueError, match=reason):
+        model(**batch(), head_fn=token_stats)
+
+
+def test_a_patch_of_the_class_is_refused(monkeypatch):
+    model = used()
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, hidden: (hidden @ self.weight.T).tanh())
+    with pytest.raises(ValueError, match="not the linear map"):
+        model(**batch(), head_fn=token_stats)
+
+
+@pytest.mark.parametrize("attach_first", [True, False])
+def test_accelerate_wraps_and_unwraps(attach_first):
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(True)
+    try:
+        accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+        model = accelerator.prepare(used()) if attach_first else attach(accelerator.prepare(tiny("granite")))
+        assert model(**batch(), head_fn=lambda *_, **__: torch.is_autocast_enabled("cpu"))[0]
+        model = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+    check(model)
+    check(attach(model))
+    assert vars(detach(model)).keys() == vars(tiny("granite")).keys() | {"_is_accelerate_prepared"}
+
+
+@pytest.mark.parametrize("keywords", ["passed on", "dropped"])
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_replaced_forward(keywords, lora):
+    def forward(self, input_ids, attention_mask=None, **others):
+        return type(self).forward(self, input_ids, attention_mask, **others if keywords == "passed on" else {})
+
+    model = base = used()
+    if lora:
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"]))
+        model = attach(model) if keywords == "dropped" else model
+    base.forward = MethodType(forward, base)
+    with pytest.raises(RuntimeError, match=r"replaced after attach; call attach\(model\) again"):
+        model(**batch(), head_fn=token_stats)
+    check(attach(model))
+    detach(model)
+    assert base.forward.__func__ is forward and not base._forward_hooks and not model._forward_hooks
+
+
+def test_a_wrapped_forward():
+    model = used()
+    inner, loss = model.forward, model(**batch()).loss
+    model.forward = lambda *args, **kwargs: inner(*args, **kwargs)
+    check(model)
+    check(attach(model))
+    assert detach(model)(**batch()).loss == loss
+    with pytest.raises(ValueError, match="not attached"):
+        detach(model)
+    check(attach(model))
+
+
+def test_pickling_names_detach():
+    model = copy.deepcopy(used())
+    with pytest.raises(TypeError, match=r"state_dict, or call detach\(model\)"):
+        torch.save(model, io.BytesIO())
+    torch.save(detach(model), io.BytesIO())
+
+
+def test_an_ia3_head_is_named():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(tiny(), peft.IA3Config(target_modules=["lm_head"], feedforward_modules=[]))
+    with pytest.raises(ValueError, match=r"other than plain LoRA \(peft.tuners.ia3.*out of target_modules"):
+        attach(model)
+
+
+def test_a_hook_inside_a_lora_head_is_refused():
+    peft = pytest.importorskip("peft")
+    model = attach(peft.get_peft_model(tiny(), peft.LoraConfig(target_modules=["lm_head"])))
+    model.get_output_embeddings().base_layer.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match=r"hooked or sharded one by one.*modules_to_save"):
+        model(**batch(), head_fn=token_stats)
+
+
+def test_an_int8_head_is_named():
+    class Int8(nn.Linear):
+        def forward(self, hidden):
+            return hidden @ self.weight.T.float()
+
+    model = tiny()
+    model.lm_head = Int8(32, 101)
+    model.lm_head.weight = nn.Parameter(torch.ones(101, 32, dtype=torch.int8), requires_grad=False)
+    with pytest.raises(ValueError, match=r"quantised.*leave the head out"):
+        attach(model)
+
+
+@pytest.mark.parametrize("head", [{}, dict(target_modules=["lm_head"]), dict(modules_to_save=["lm_head"])], ids=str)
+def test_adapter_names(head):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **{"target_modules": ["q_proj"]} | head)
+    model = attach(peft.get_peft_model(tiny(), config)).eval()
+    inputs = batch() | dict(adapter_names=["default", "__base__", "default"])
+    if head:
+        with pytest.raises(ValueError, match=r"adapter_names gives each row a head.*set_adapter"):
+            model(**inputs, head_fn=token_stats)
+    else:
+        check(model, inputs)
