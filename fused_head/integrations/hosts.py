@@ -46,7 +46,3 @@ def find_hook(module: str, name: str) -> Any:
         return getattr(import_module(module), name)
     except (ImportError, AttributeError) as error:
         raise missing_hook(module.partition(".")[0], f"{module}.{name}") from error
-
-
-# The former names, until every adapter has moved to those above.
-lacking, seam, TESTED = missing_hook, find_hook, {"transformers": "transformers"}
