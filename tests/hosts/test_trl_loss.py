@@ -38,6 +38,9 @@ def options_for(kind, variant):
         name: each for name, each in variant.items() if name not in others
     }
     options |= dict(importance_sampling_level="token") if kind == "vespo" else {}
+    by_sequence = options["importance_sampling_level"] == "sequence"
+    if trl.__version__.startswith("1.17.") and (by_sequence or "rollout_correction" in options):
+        pytest.skip("TRL 1.17 weighs the KL by the sequence's ratio, and finds the vLLM correction outside its loss")
     return options | (dict(max_completion_length=12) if kind == "dr_grpo" else {})
 
 

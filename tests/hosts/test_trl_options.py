@@ -129,6 +129,13 @@ def test_a_second_trainer_on_the_same_model_uses_our_head(tmp_path):
         score(trainer)
 
 
+def test_a_precomputed_reference_that_is_gone_is_refused(tmp_path):
+    trainer = build(trl.DPOTrainer, trl.DPOConfig, tiny(), tmp_path, PAIRS, precompute_ref_log_probs=True)
+    trainer.is_fsdp_enabled = True
+    with pytest.raises(ValueError, match="give the trainer a ref_model"):
+        accelerate_trainer(trainer)
+
+
 def test_a_changed_hook_is_named(tmp_path, monkeypatch):
     trainer = sft(tmp_path)
     del trainer.model.forward

@@ -169,7 +169,7 @@ LATENT = dict(
 )
 def test_the_router_loss_of_a_model_that_has_none_of_its_own(tmp_path, family, sizes):
     config = transformers.AutoConfig.for_model(family, **SIZES | ROUTED | sizes, moe_intermediate_size=16)
-    if not hasattr(config, "output_router_logits"):
+    if not hasattr(config, "output_router_logits") or trl.__version__.startswith("1.17."):
         pytest.skip("stock TRL has no router loss for this family in these versions")
     torch.manual_seed(0)
     model = sharpened(transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager"))
