@@ -27,9 +27,9 @@ class Batch:
     extras: Mapping[str, Tensor] = field(default_factory=dict)
     constants: Mapping[str, Any] = field(default_factory=dict)
 
-    def around(self, tokens: slice) -> tuple[slice, "Batch"]:
-        """The least part of the batch on which the loss of `tokens` can be found, and its span."""
-        span, sequences = (tokens, None) if self.sequences is None else self.sequences.around(tokens)
+    def part(self, span: slice) -> "Batch":
+        """The tokens of `span`, which must be whole sequences if the objective sees those."""
+        sequences = None if self.sequences is None else self.sequences.part(span)
         vectors: dict[str, Any] = {name: each[span] for name, each in vars(self).items() if isinstance(each, Tensor)}
         extras = {name: each[span] for name, each in self.extras.items()}
-        return span, replace(self, **vectors, sequences=sequences, extras=extras)
+        return replace(self, **vectors, sequences=sequences, extras=extras)

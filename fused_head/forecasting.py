@@ -1,14 +1,18 @@
 """A recipe's forecast: its own gradient, taken one chunk at a time, which lets the engine do with three matmuls."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from .batch import Batch
 from .batching import Batcher
 from .engine import Forecast, Notice, Stats
+from .penalties import Penalties
 from .recipe import Recipe
+from .selection import Selection
 
 
 def forecast_of(recipe: Recipe, batcher: Batcher, truncated: bool, notice: Notice) -> Forecast:
@@ -17,10 +21,12 @@ def forecast_of(recipe: Recipe, batcher: Batcher, truncated: bool, notice: Notic
     if recipe.needs == "batch" or (sequences is not None and sequences.group is not None):
         return Forecast(logps_only=logps_only)
     cuts: Sequence[int] = range(0, layout.count * loops + 1, loops)
-    if sequences is not None and not _known_in_advance(recipe, batcher.given):
+    slopes = partial(_around, recipe, batcher)
+    if sequences is not None and _known_in_advance(recipe, batcher.given):
+        slopes = _on_policy(recipe, batcher)
+    elif sequences is not None:
         cuts = [cut * loops for cut in sequences.cuts]
-    slopes, terms = partial(_slopes, recipe, batcher), partial(_terms, recipe, batcher)
-    return Forecast(slopes, cuts, logps_only, layout.idle * loops, terms, notice)
+    return Forecast(slopes, cuts, logps_only, layout.idle * loops, notice)
 
 
 def _known_in_advance(recipe: Recipe, given: Mapping[str, Tensor | None]) -> bool:
@@ -29,30 +35,36 @@ def _known_in_advance(recipe: Recipe, given: Mapping[str, Tensor | None]) -> boo
     return given["old_logps"] is None and recipe.objective.through_ratios and not compares_with_sampler
 
 
-def _slopes(recipe: Recipe, batcher: Batcher, chunk: slice, stats: Stats) -> Stats:
+def _around(recipe: Recipe, batcher: Batcher, chunk: slice, stats: Stats) -> Stats:
     batch, loops = batcher.batch, batcher.loops
-    span, part = batch.around(slice(chunk.start // loops, chunk.stop // loops))
-    first = span.start * loops
+    return _slopes(recipe, batch.part(slice(chunk.start // loops, chunk.stop // loops)), stats.at(chunk))
+
+
+def _on_policy(recipe: Recipe, batcher: Batcher) -> Callable[[slice, Stats], Stats]:
+    """The policy term's gradient is found once for the whole batch, so that no chunk has to visit its sequence."""
+    policy: list[Tensor] = []
+    penalties = replace(recipe, formula=lambda tokens: tokens.logps * 0, level="token", selection=Selection())
+
+    def slopes(chunk: slice, stats: Stats) -> Stats:
+        batch, loops = batcher.batch, batcher.loops
+        if not policy:
+            policy.append(_slopes(replace(recipe, penalties=Penalties()), batch, stats).logps)
+        part = replace(batch, sequences=None).part(slice(chunk.start // loops, chunk.stop // loops))
+        found = _slopes(penalties, part, stats.at(chunk))
+        return found._replace(logps=found.logps + policy[0][chunk])
+
+    return slopes
+
+
+def _slopes(recipe: Recipe, batch: Batch, stats: Stats) -> Stats:
     # The hooks keep this small graph out of any activation checkpoint that surrounds the call.
     hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
     with torch.enable_grad(), hooks, torch.autograd.set_multithreading_enabled(False):
-        leaves = [
-            each.detach().requires_grad_() for each in stats.at(slice(first, span.stop * loops)) if each is not None
-        ]
-        loss = recipe.evaluate(part, Stats(*leaves)).loss
+        leaves = [each.detach().requires_grad_() for each in stats if each is not None]
+        loss = recipe.evaluate(batch, Stats(*leaves)).loss
         logps, entropy, *full_logps = torch.autograd.grad(loss, leaves, materialize_grads=True)
-    slopes = Stats(
+    return Stats(
         logps,
         entropy if recipe.entropy_gradient else None,
         full_logps[0] if full_logps and recipe.penalties.beta else None,
     )
-    return slopes.at(slice(chunk.start - first, chunk.stop - first))
-
-
-def _terms(recipe: Recipe, batcher: Batcher, stats: Stats) -> Tensor:
-    batch = batcher.batch
-    found = recipe.evaluate(batch, stats)
-    terms = found.policy.abs()
-    if found.kl is not None and batch.ref_logps is not None:
-        terms = terms + recipe.penalties.kl_slope_terms(found.full_logps, batch.ref_logps, found.tokens.log_ratio)
-    return (batch.shares * terms).repeat_interleave(batch.loops)

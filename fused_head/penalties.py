@@ -2,17 +2,30 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .engine.checks import check_choice, check_flag, check_number
-from .tokens import limited, ratio_of
+from .tokens import limited
 
 
 def k3(x: Tensor) -> Tensor:
-    x = limited(x)
-    return x.expm1() - x
+    return _K3.apply(limited(x))
+
+
+class _K3(torch.autograd.Function):
+    """exp(x) - 1 - x. Autograd would form its derivative as exp(x) - 1, which near 0 is mostly rounding."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(derivative := x.expm1())
+        return derivative - x
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> Tensor:
+        return grad_output * ctx.saved_tensors[0]
 
 
 # Estimates of KL(p || q) from x = log q - log p at a sample of p.
@@ -35,9 +48,3 @@ class Penalties:
     def kl(self, logps: Tensor, ref_logps: Tensor, ratio: Tensor) -> Tensor:
         estimate = ESTIMATORS[self.kl_estimator](ref_logps - logps)
         return estimate * ratio if self.use_bias_correction_kl else estimate
-
-    def kl_slope_terms(self, logps: Tensor, ref_logps: Tensor, log_ratio: Tensor) -> Tensor:
-        """A bound on the terms of the penalty's slope, which cancel when the policies are close."""
-        x = ref_logps - logps
-        terms = self.beta * (1 + x.square() + ratio_of(x))
-        return terms * ratio_of(log_ratio) if self.use_bias_correction_kl else terms

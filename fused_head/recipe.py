@@ -62,6 +62,11 @@ class Recipe:
         for name in rest.keys() - objective.options.keys():
             own = f"its own are {', '.join(objective.options)}" if objective.options else "it has none of its own"
             raise ValueError(f'loss_type="{objective.name}" has no option "{name}"; {own}.')
+        if parts[2].by_drift and not objective.takes_advantages:
+            raise ValueError(
+                f'off_policy_mask_threshold drops tokens by their advantages, which loss_type="{objective.name}" does '
+                "not take; leave it out."
+            )
         return cls(objective, objective.configured(rest), level, *parts)
 
     @property
@@ -113,7 +118,7 @@ class Recipe:
             factors["near"] = self.selection.near_policy(
                 tokens, old_logps if batch.gen_logps is None else batch.gen_logps
             )
-        policy = self._checked(self.formula(tokens), logps)
+        policy = self.formula(tokens) if self.objective.built_in else self._guarded(tokens)
         for factor in factors.values():
             policy = policy * factor
 
@@ -132,14 +137,17 @@ class Recipe:
             full_logps, ref_logps, tokens.ratio if self.level == "token" else ratio_of(tokens.log_ratio)
         )
 
-    def _checked(self, result: object, logps: Tensor) -> Tensor:
+    def _guarded(self, tokens: Tokens) -> Tensor:
+        """A user's formula runs more than once, so it gets copies, which it may edit in place."""
+        result, logps = self.formula(tokens._copy()), tokens.logps
         if not isinstance(result, Tensor) or result.shape != logps.shape:
             found = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
             raise ValueError(
                 f'The objective "{self.objective.name}" returned {found}; return each token\'s loss, in the shape of '
                 "tokens.logps, and leave the sum to the normalizer."
             )
-        return result
+        # A constant, such as zeros for tokens without an advantage, still has a gradient.
+        return result if result.requires_grad else result + 0 * logps
 
 
 def last_loop(stats: Stats, loops: int) -> Stats:

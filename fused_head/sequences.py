@@ -1,6 +1,6 @@
 """Sums over the sequences of a flat vector of live tokens."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -52,10 +52,11 @@ class Sequences:
     def mean(self, values: Tensor) -> Tensor:
         return self.sum(values) / self.sizes
 
-    def around(self, tokens: slice) -> tuple[slice, "Sequences"]:
-        """The whole sequences that hold `tokens`, and their own span of tokens."""
-        first, last = bisect_right(self.cuts, tokens.start) - 1, bisect_left(self.cuts, tokens.stop)
-        return slice(self.cuts[first], self.cuts[last]), Sequences(self.counts[first:last], self.device)
+    def part(self, span: slice) -> "Sequences":
+        """The sequences of a span of tokens that cuts none of them."""
+        return Sequences(
+            self.counts[bisect_left(self.cuts, span.start) : bisect_left(self.cuts, span.stop)], self.device
+        )
 
 
 class _SequenceSum(torch.autograd.Function):

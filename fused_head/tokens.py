@@ -1,7 +1,7 @@
 """What an objective sees."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -54,6 +54,12 @@ class Tokens:
     def sequence_mean(self, values: Tensor) -> Tensor:
         """For each token, the mean of `values` over the live tokens of its sequence."""
         return self._whole_sequences().mean(values)
+
+    def _copy(self) -> "Tokens":
+        def cloned(values: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: each.clone() for name, each in values.items() if isinstance(each, Tensor) and each.dim()}
+
+        return replace(self, **cloned(vars(self)), extras={**self.extras, **cloned(self.extras)})
 
     def _whole_sequences(self) -> Sequences:
         if self._sequences is None:

@@ -34,15 +34,14 @@ def cases(draw, dtypes, widths):
     return case.but(hidden=view(case.hidden), weight=view(case.weight), mask=mask, temperature=temperature)
 
 
+KINDS = ["grpo", "dapo", "cispo", "sapo", "gspo", "gspo_token", "luspo", "vespo", "gmpo", "reinforce", "kl_cov"]
 CHUNKS = st.none() | st.integers(5, 30)
 
 
 @quick(200)
 @given(
     case=cases([torch.float64], widths=[5, 16, 70]),
-    kind=st.sampled_from(
-        ["grpo", "dapo", "cispo", "sapo", "gspo", "gspo_token", "luspo", "vespo", "gmpo", "reinforce", "kl_cov"]
-    ),
+    kind=st.sampled_from(KINDS),
     off_policy=st.booleans(),
     idle=st.booleans(),
     chunk_size=CHUNKS,

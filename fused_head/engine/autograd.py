@@ -95,7 +95,7 @@ class _Call:
         self.expected.append(self.forecast.slopes(chunk, stats))
         return self.expected[-1]
 
-    def from_ahead(self, slopes: Stats) -> Gradients | None:
+    def from_ahead(self, inputs: Inputs, slopes: Stats) -> Gradients | None:
         """The gradients that the forward pass prepared, if they fit `slopes`."""
         ahead, self.ahead = self.ahead, None
         if ahead is None:
@@ -105,9 +105,9 @@ class _Call:
         if not self.expected and ahead.covered == len(slopes.logps):
             return ahead.finish(slopes)
         comparison = Comparison(self.expected or [slopes.at(slice(ahead.covered))], slopes)
-        agrees = _read_later(comparison.agrees())
-        gradients = ahead.finish(slopes, comparison.factor)
-        if agrees() or (self.forecast.terms and comparison.agrees(self.forecast.terms(self.record.stats))):
+        agrees = _read_later(comparison.every_row_agrees())
+        gradients = ahead.finish(slopes, comparison.scale)
+        if agrees() or comparison.excess_is_negligible(_row_norms(inputs, self.record.stats.logps)):
             return gradients
         return self._missed(slopes)
 
@@ -161,6 +161,12 @@ class _Call:
         return again.finish(slopes)
 
 
+def _row_norms(inputs: Inputs, logps: Tensor) -> Tensor:
+    """The norm of each log-prob's derivative with respect to its logits, to a factor of 1.5, and to the weight."""
+    logits = -logps.double().expm1() * inputs.gain
+    return torch.stack([logits, logits * inputs.hidden[:, -inputs.weight.shape[1] :].norm(dim=1)])
+
+
 def _read_later(flag: Tensor) -> Callable[[], bool]:
     """A way to read `flag` that does not wait for what is launched in the meantime."""
     if not flag.is_cuda:
@@ -194,6 +200,6 @@ class _HeadStats(torch.autograd.Function):
             others = tuple(each if each is not None and each.any() else None for each in others)
         slopes = Stats(torch.zeros_like(inputs.gain) if logps is None else logps, *others)
         hidden, weight, bias = (
-            call.from_ahead(slopes) or call.from_block(inputs, slopes) or call.from_inputs(inputs, slopes)
+            call.from_ahead(inputs, slopes) or call.from_block(inputs, slopes) or call.from_inputs(inputs, slopes)
         )
         return None, None if hidden is None else call.setup.shard.sum(hidden), weight, bias, None, None, None

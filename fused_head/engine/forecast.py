@@ -3,15 +3,14 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import compress
 
 import torch
 from torch import Tensor
 
 from .softmax import Stats
 
-# How far a slope may lie from its forecast, in units of rounding of the terms that were summed to make it.
-ROUNDINGS = 16
+# The relative error that a prediction may leave, in units of the machine epsilon of the per-token gradients.
+TOLERANCE = 16
 
 
 @dataclass
@@ -39,7 +38,6 @@ class Forecast:
     cuts: the sorted rows, from 0 to n, at which a chunk may end; None for anywhere.
     logps_only: whether the log-probs alone will have slopes, which spares a pass over each chunk.
     idle: how many rows, at the end, will have no slope at all.
-    terms: from all rows' statistics to the summed magnitudes of the terms of each log-prob's slope, which may cancel.
     notice: what is given when the forecast misses.
     """
 
@@ -47,33 +45,37 @@ class Forecast:
     cuts: Sequence[int] | None = None
     logps_only: bool = True
     idle: int = 0
-    terms: Callable[[Stats], Tensor] | None = None
     notice: Notice | None = None
 
 
 class Comparison:
-    """The slopes that arrived beside their forecast. `factor` is the scalar that best takes the one to the other."""
+    """The gradients that arrived beside their prediction. `scale` best takes the one to the other."""
 
-    def __init__(self, chunks: Sequence[Stats], actual: Stats) -> None:
-        """Past the last of `chunks`, the forecast is 0."""
-        self._zero = torch.zeros_like(actual.logps)
-        idle = self._zero[sum(len(chunk.logps) for chunk in chunks) :]
-        forecast = [None if parts[0] is None else torch.cat([*parts, idle]) for parts in zip(*chunks, strict=True)]
-        self._used = [a is not None or b is not None for a, b in zip(forecast, actual, strict=True)]
-        expected, found = self._table(forecast), self._table(actual)
-        self._size, tiny = expected.abs(), torch.finfo(expected.dtype).tiny
-        # Least squares, without the squares of small slopes, which underflow.
-        weights = expected / self._size.max().clamp(min=tiny)
-        self._factor = (weights * found).sum() / (weights * expected).sum().clamp(min=tiny)
-        self._residual = (found - self._factor * expected).abs()
-        self.factor = self._factor.to(self._zero.dtype)
+    def __init__(self, chunks: Sequence[Stats], arrived: Stats) -> None:
+        """Past the last of `chunks`, the prediction is 0."""
+        zeros, limits = torch.zeros_like(arrived.logps), torch.finfo(arrived.logps.dtype)
+        rest = zeros[sum(len(chunk.logps) for chunk in chunks) :]
+        whole = [None if parts[0] is None else torch.cat([*parts, rest]) for parts in zip(*chunks, strict=True)]
+        pairs = [pair for pair in zip(whole, arrived, strict=True) if any(each is not None for each in pair)]
+        table = torch.stack([zeros if each is None else each for pair in pairs for each in pair]).double()
+        predicted, actual = table[::2], table[1::2]
+        # Least squares, without the squares of small gradients, which underflow.
+        weights = predicted / predicted.abs().max().clamp(min=limits.tiny)
+        self.scale = ((weights * actual).sum() / (weights * predicted).sum().clamp(min=limits.tiny)).to(zeros.dtype)
+        self._tolerance, self._size = TOLERANCE * limits.eps, actual.abs()
+        self._excess = (actual - self.scale * predicted).abs().sub_(self._size, alpha=self._tolerance).sub_(limits.tiny)
 
-    def agrees(self, terms: Tensor | None = None) -> Tensor:
-        """Whether every row is `factor` times its forecast, to rounding. Zero agrees with zero."""
-        size = self._size if terms is None else self._size + self._table((terms, None, terms))
-        limits = torch.finfo(self._zero.dtype)
-        return (self._residual <= ROUNDINGS * limits.eps * self._factor.abs() * size + limits.tiny).all()
+    def every_row_agrees(self) -> Tensor:
+        """Whether each gradient that arrived is within the tolerance of `scale` times its prediction."""
+        return (self._excess <= 0).all()
 
-    def _table(self, slopes: Sequence[Tensor | None]) -> Tensor:
-        rows = [self._zero if each is None else each for each in compress(slopes, self._used)]
-        return torch.stack(rows).double()
+    def excess_is_negligible(self, norms: Tensor) -> Tensor:
+        """Whether all that lies beyond the tolerance, added up, is within it of the L2 norm of the whole gradient.
+
+        A row whose terms cancel needs this. `norms` (k, n) says how far a unit gradient of each row's log-prob moves
+        each of k results. The other outputs have no such measure, and must agree row by row.
+        """
+        whole = self._size[0] * norms
+        largest = whole.amax(1, keepdim=True).clamp(min=torch.finfo(whole.dtype).tiny)
+        excess = (self._excess[0].clamp(min=0) * norms / largest).sum(1)
+        return (excess <= self._tolerance * (whole / largest).norm(dim=1)).all() & (self._excess[1:] <= 0).all()
