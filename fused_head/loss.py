@@ -1,6 +1,7 @@
 """`PolicyLoss`: a head and a policy loss in one call."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -9,21 +10,32 @@ from torch import Tensor, nn
 
 from .batching import Batcher
 from .boundaries import Boundaries
+from .corrections import Correction
 from .engine import Notice, Settings
 from .engine.checks import check_number
 from .forecasting import forecast_of
 from .heads import HeadLike
 from .metrics import Reporting, measure
+from .normalizers import Normalizer
 from .output import LossOutput
+from .penalties import Penalties
 from .recipe import Recipe, last_loop, take
+from .registry import built_in_options, find
 from .scoring import Scorer
+from .selection import Selection
 from .stats import restored
 from .step import LogicalStep
 
+PARTS = (Settings, Reporting, Normalizer, Penalties, Selection, Correction)
 ADVICE = (
     "This happens when out.logps or out.entropy is differentiated beside out.loss, or when an objective needs more "
     "than it declares. Put the whole loss in an @objective with the right needs and entropy_gradient."
 )
+SHARED_OPTIONS = {
+    **{each.name: each.default for part in PARTS for each in fields(part)},
+    "importance_sampling_level": None,
+    "temperature": 1.0,
+}
 
 
 class PolicyLoss(nn.Module):
@@ -34,12 +46,41 @@ class PolicyLoss(nn.Module):
 
     def __init__(self, loss_type: str | Callable[..., Any] = "grpo", **options: Any) -> None:
         super().__init__()
-        self._options = dict(options)
-        self._temperature = options.pop("temperature", 1.0)
-        check_number("temperature", self._temperature, above=0)
-        self._settings, self._reporting = take(Settings, options), take(Reporting, options)
-        self._recipe = Recipe.from_options(loss_type, options)
+        self._configure(loss_type, options)
         self._notice = Notice(ADVICE)
+
+    def _configure(self, loss_type: str | Callable[..., Any], options: Mapping[str, Any]) -> None:
+        for name in options.keys() & find(loss_type).options.keys() & SHARED_OPTIONS.keys():
+            raise ValueError(
+                f'"{name}" is an option of the objective "{find(loss_type).name}", and also one of PolicyLoss itself; '
+                "rename the objective's."
+            )
+        rest = dict(options)
+        temperature = rest.pop("temperature", 1.0)
+        check_number("temperature", temperature, above=0)
+        parts = take(Settings, rest), take(Reporting, rest), Recipe.from_options(loss_type, rest)
+        self._options, self._temperature, (self._settings, self._reporting, self._recipe) = options, temperature, parts
+
+    def _all_options(self) -> dict[str, Any]:
+        if "_recipe" not in vars(self):
+            return {}
+        objective = self._recipe.objective
+        own = {name: each.default for name, each in objective.options.items()}
+        own |= {"normalizer": objective.normalizer, "importance_sampling_level": objective.levels[0]}
+        return {**SHARED_OPTIONS, **own, "loss_type": objective.name, **self._options}
+
+    def __getattr__(self, name: str) -> Any:
+        options = self._all_options()
+        return options[name] if name in options else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An option is checked as in the constructor, and holds from the next call."""
+        options = {} if name.startswith("_") else self._all_options()
+        if options and (name in options or name in built_in_options()):
+            changed = {"loss_type": options["loss_type"], **self._options, name: value}
+            self._configure(changed.pop("loss_type"), changed)
+        else:
+            super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         options = {"loss_type": self._recipe.objective.name, **self._options}

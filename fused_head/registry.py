@@ -87,6 +87,10 @@ def objective(
     return register(name, normalizer, needs=needs, entropy_gradient=entropy_gradient, through_ratios=False)
 
 
+def built_in_options() -> set[str]:
+    return {name for each in _OBJECTIVES.values() if each.built_in for name in each.options}
+
+
 def find(loss_type: str | Callable[..., Any]) -> Objective:
     if isinstance(loss_type, str):
         check_choice("loss_type", loss_type, _OBJECTIVES)
