@@ -47,6 +47,7 @@ def exercise(count):
     options = dict(backend="triton", chunk_size=5)
     PolicyLoss("cross_entropy", **options)(*inputs(torch.bfloat16)).loss.backward()
     PolicyLoss("cross_entropy", **options)(*inputs(torch.bfloat16, width=256)).loss.backward()
+    token_stats(*inputs(torch.bfloat16, width=1100), **options)
     token_stats(*inputs(torch.bfloat16), **options).logps.sum().backward()
     token_stats(*inputs(torch.bfloat16, full=True), top_k=5, top_p=0.9, **options).entropy.sum().backward()
     support = torch.zeros(1, count, 3, dtype=torch.long)
@@ -62,7 +63,9 @@ def resources(kernel):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     sizes = dict(shared=kernel.metadata.shared, warps=kernel.metadata.num_warps, registers=registers, stack=stack)
-    return dict(name=kernel.name, **sizes, serialised=serialised(kernel))
+    loads = dict(narrow_loads=len(re.findall(r"ld\.global\S*\.b16", kernel.asm["ptx"])))
+    loads["pipelined_loads"] = len(re.findall(r"cp\.async\.cg\.shared\.global.*0x10", kernel.asm["ptx"]))
+    return dict(name=kernel.name, **sizes, **loads, serialised=serialised(kernel))
 
 
 def serialised(kernel):

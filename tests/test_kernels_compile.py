@@ -23,6 +23,8 @@ def test_kernels_compile(architecture):
     assert report["recompiled"] == 0
     for kernel in report["kernels"]:
         assert kernel["shared"] <= 1024 * SHARED_KIB[architecture] and not kernel["serialised"], kernel
+        if architecture < 90 and kernel["name"] == "score_tiles":
+            assert kernel["pipelined_loads"] and not kernel["narrow_loads"], kernel
     if architecture == 90:
         # Two narrow programs share 228 KiB, and CUDA keeps 1 KiB for each. One alone takes 1.5 times as long.
         (narrow,) = (kernel for kernel in report["kernels"] if (kernel["name"], kernel["warps"]) == ("score_tiles", 4))

@@ -65,13 +65,15 @@ class Backend(ABC):
     def operand(self, *parts: Tensor) -> Tensor:
         """`parts` side by side in `dtype`. Tensor descriptors and fast matmuls need rows that start on 16 bytes."""
         first, widths = parts[0], [part.shape[1] for part in parts]
-        stride = -(-sum(widths) // 8) * 8
-        if len(parts) == 1 and (first.dtype, first.stride(), first.data_ptr() % 16) == (self.dtype, (stride, 1), 0):
+        width = sum(widths)
+        aligned = first.stride() == (width, 1) and width % 8 == 0 and first.data_ptr() % 16 == 0
+        if len(parts) == 1 and first.dtype == self.dtype and aligned:
             return first
-        matrix = first.new_empty(len(first), stride, dtype=self.dtype)[:, : sum(widths)]
-        for place, part in zip(matrix.split(widths, 1), parts, strict=True):
-            place.copy_(part)
-        return matrix
+        matrix = first.new_empty(len(first), width + -width % 8, dtype=self.dtype)
+        # The kernels read whole 16 bytes.
+        for place, part in zip(matrix.split([*widths, -width % 8], 1), (*parts, 0), strict=True):
+            place[:] = part
+        return matrix[:, :width]
 
     def _can_keep_less(self) -> bool:
         return False

@@ -17,14 +17,16 @@ class Tiling(NamedTuple):
     stages: int
     band: int = 16
     programs: int = 1  # on each multiprocessor
+    tma: bool = True  # whether tiles move by tensor descriptors, which cards before Hopper only emulate, and slowly
 
 
 def tiling_for(capability: tuple[int, int], dtype: torch.dtype, width: int) -> Tiling:
     roomy = capability[0] in (9, 10)  # 227 KiB of shared memory, where other cards have 99 or 163
+    tma = capability >= (9, 0)
     if dtype == torch.float32:
-        return Tiling(128, 128, 32, warps=8, stages=3) if roomy else Tiling(64, 128, 32, warps=4, stages=2)
+        return Tiling(128, 128, 32, warps=8, stages=3) if roomy else Tiling(64, 128, 32, warps=4, stages=2, tma=tma)
     if not roomy:
-        return Tiling(128, 128, 32, warps=8, stages=4)
+        return Tiling(128, 128, 32, warps=8, stages=4, tma=tma)
     if width <= NARROW:
         # Two programs share a multiprocessor, so that one's matmul runs during the other's epilogue.
         return Tiling(128, 128, 64, warps=4, stages=3, programs=2)

@@ -66,8 +66,9 @@ class TritonBackend(Backend):
 
     def footprint(self, rows: int, columns: int, keep: bool) -> int:
         tiles, stored = cdiv(columns, self._tiling.columns), self._stored_dtype.itemsize
-        # A slab of exponentials needs no sums.
-        sums = 12 * tiles * (columns >= self.shard.widest or not self.logps_only)
+        # A slab of exponentials needs no sums. One tile's are vectors of length n, and so are not counted: the
+        # narrowest slab then fits the budget whichever outputs turn out to have a gradient.
+        sums = 12 * (tiles - 1) * (columns >= self.shard.widest or not self.logps_only)
         ranking = 48 * tiles * bool(self.truncation)
         narrowed = self.dtype.itemsize * (keep and stored != self.dtype.itemsize)
         return rows * (sums + ranking + tiles * self._tiling.columns * (stored * bool(keep or ranking) + narrowed))
@@ -149,17 +150,20 @@ class TritonBackend(Backend):
     def _score(self, rows: Rows, columns: slice, base: Tensor, values: Tensor | None, sums: bool) -> Tensor | None:
         tiling, programs = launch_shape(self.weight.device, self.dtype, self.weight.shape[1])
         count, weight = len(rows.ids), self.weight[columns]
-        vocabulary, width = weight.shape
+        vocabulary = len(weight)
         partials = base.new_empty(cdiv(vocabulary, tiling.columns), 3, count) if sums else None
         store = matmul.NOTHING if values is None else matmul.EXPONENTIALS if self.logps_only else matmul.SCORES
-        stored = [tiling.rows, tiling.columns // self._stored_dtype.itemsize]
+
+        def tiled(matrix: Tensor, *block: int) -> TensorDescriptor | tuple[Tensor, int]:
+            return TensorDescriptor.from_tensor(matrix, list(block)) if tiling.tma else (matrix, matrix.stride(0))
+
         matmul.score_tiles[(programs,)](
-            TensorDescriptor.from_tensor(rows.hidden, [tiling.rows, tiling.depth]),
-            TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth]),
-            None if values is None else TensorDescriptor.from_tensor(values, stored),
+            tiled(rows.hidden, tiling.rows, tiling.depth),
+            tiled(weight, tiling.columns, tiling.depth),
+            None if values is None else tiled(values, tiling.rows, tiling.columns // values.itemsize),
             None if self.bias is None else self.bias[columns],
             rows.ids, rows.gain, base, partials, count, vocabulary, programs, self.steepness,
-            self.capped, store.value, cdiv(width, tiling.depth), tiling.band,
+            self.capped, store.value, weight.stride(0), tiling.rows, tiling.columns, tiling.depth, tiling.band,
             num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
         return partials

@@ -67,10 +67,33 @@ def _halves(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _store(values: tl.tensor_descriptor, row: tl.tensor, column: tl.tensor, half: tl.tensor) -> None:
-    if values.dtype == tl.float32:
+def _load(
+    matrix: tl.tensor_descriptor, row: tl.tensor, column: tl.tensor, height: tl.tensor, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if isinstance(matrix, tl.tensor_descriptor):
+        return matrix.load([row, column])
+    else:
+        # Rows past the end repeat the last one, which needs no mask. What comes of them is never read.
+        rows, columns = tl.minimum(row + tl.arange(0, ROWS), height - 1), column + tl.arange(0, DEPTH)[None, :]
+        places = matrix[0] + rows.to(tl.int64)[:, None] * WIDTH + columns
+        return tl.load(places) if WIDTH % DEPTH == 0 else tl.load(places, columns < WIDTH, 0.0)
+
+
+@triton.jit
+def _store(
+    values: tl.tensor_descriptor, row: tl.tensor, column: tl.tensor, count: tl.tensor, z: tl.tensor, half: tl.tensor
+) -> None:
+    """Store `z` if `values` is float32, and otherwise `half`."""
+    if not isinstance(values, tl.tensor_descriptor):
+        pointer, stride = values
+        rows = row + tl.arange(0, z.shape[0])[:, None]
+        places = pointer + rows.to(tl.int64) * stride + column + tl.arange(0, z.shape[1])[None, :]
+        dtype: tl.constexpr = pointer.dtype.element_ty
+        tl.store(places, z if dtype == tl.float32 else narrow(half, dtype), rows < count)
+    elif values.dtype == tl.float32:
         # In two steps, to take no more shared memory than 16-bit values do.
-        left, right = _halves(half)
+        left, right = _halves(z)
         values.store([row, column], left)
         values.store([row, column + left.shape[1]], right)
     else:
@@ -89,29 +112,30 @@ def _emit(
     SUMS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Store half a tile, and return its rows' sums of 2^u and 2^u * u."""
-    base, peak, gain, own = row_values
+    base, peak, gain, own, count = row_values
     u = (z - base[:, None]) * (gain * LOG2E)[:, None]
     terms = tl.exp2(u)
     if SUMS and STORE != SCORES:
         # Here the comparison runs beside the exponential, on another unit, and costs no time.
         terms = tl.where(tl.arange(0, z.shape[1])[None, :] == (own - column)[:, None], 0.0, terms)
     if STORE == EXPONENTIALS:
-        _store(values, row, column, terms * tl.maximum(tl.fma(-z, z, 1.0), 0.0) if CAPPED else terms)
+        stored = terms * tl.maximum(tl.fma(-z, z, 1.0), 0.0) if CAPPED else terms
+        _store(values, row, column, count, stored, stored)
     elif STORE == SCORES:
-        _store(values, row, column, z if values.dtype == tl.float32 else z - peak[:, None])
+        _store(values, row, column, count, z, z - peak[:, None])
     return tl.sum(terms, 1), tl.sum(terms * u, 1)
 
 
 @triton.jit
 def _product(
-    hidden: tl.tensor_descriptor, weight: tl.tensor_descriptor, i: tl.tensor, j: tl.tensor, STEPS: tl.constexpr
-) -> tl.tensor:
-    ROWS: tl.constexpr = hidden.block_shape[0]
-    COLUMNS: tl.constexpr = weight.block_shape[0]
-    DEPTH: tl.constexpr = weight.block_shape[1]
+    hidden: tl.tensor_descriptor, weight: tl.tensor_descriptor, i: tl.tensor, j: tl.tensor, call: tl.tuple, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    _, _, _, count, vocabulary, _ = call
     z = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for step in range(STEPS):
-        z = dot(hidden.load([i * ROWS, step * DEPTH]), weight.load([j * COLUMNS, step * DEPTH]).T, z)
+    for step in range((WIDTH + DEPTH - 1) // DEPTH):
+        x = _load(hidden, i * ROWS, step * DEPTH, count, ROWS, DEPTH, WIDTH)
+        z = dot(x, _load(weight, j * COLUMNS, step * DEPTH, vocabulary, COLUMNS, DEPTH, WIDTH).T, z)
     return z
 
 
@@ -155,7 +179,7 @@ def _epilogue(
         peak = tl.max(z, 1)
         base = base_of(peak, floored(base), gain)
     left, right = _halves(z)
-    each, middle = (base, peak, gain, own), first + left.shape[1]
+    each, middle = (base, peak, gain, own, count), first + left.shape[1]
     rest, moment = _emit(left, each, values, top, first, CAPPED, STORE, partials is not None)
     more_rest, more_moment = _emit(right, each, values, top, middle, CAPPED, STORE, partials is not None)
     if partials is not None:
@@ -184,17 +208,19 @@ def score_tiles(
     steepness: float,
     CAPPED: tl.constexpr,
     STORE: tl.constexpr,
-    STEPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
     """Write `partials` (tiles, 3, count): each tile's peak, and its sums without the target's column.
 
     Where scores are stored, the peak leaves the target out too; elsewhere it only picks the base, alike either way.
-    Without `partials`, `targets` holds the rows' bases, which are known to be safe.
+    Without `partials`, `targets` holds the rows' bases, which are known to be safe. On cards before Hopper, each
+    descriptor is a pointer and the stride of its rows instead.
     """
     call = (ids, gains, targets, count, vocabulary, steepness)
-    ROWS: tl.constexpr = hidden.block_shape[0]
-    COLUMNS: tl.constexpr = weight.block_shape[0]
     row_tiles, all_columns = tl.cdiv(count, ROWS), tl.cdiv(vocabulary, COLUMNS)
     column_tiles = all_columns if partials is None else vocabulary // COLUMNS
     finished = tl.program_id(0) - programs
@@ -203,10 +229,10 @@ def score_tiles(
         if COLUMNS > 128 and not CAPPED:
             # The tensor cores idle through the wide tile's epilogue, so what that needs is loaded during the matmul.
             row_inputs = _row_inputs(call, i, ROWS)
-            z = _product(hidden, weight, i, j, STEPS)
+            z = _product(hidden, weight, i, j, call, WIDTH, ROWS, COLUMNS, DEPTH)
         else:
             # These would spill registers if they kept anything through the matmul, so they count tiles twice.
-            z = _product(hidden, weight, i, j, STEPS)
+            z = _product(hidden, weight, i, j, call, WIDTH, ROWS, COLUMNS, DEPTH)
             finished += programs
             i, j = _corner(finished, row_tiles, column_tiles, BAND)
             row_inputs = _row_inputs(call, i, ROWS)
@@ -216,6 +242,6 @@ def score_tiles(
         # loop above makes Triton 3.6 misplace its wait for the matmul.
         edge_tiles = row_tiles * (all_columns - column_tiles)
         for edge in range(programs - 1 - tl.program_id(0), edge_tiles, programs):
-            z = _product(hidden, weight, edge, column_tiles, STEPS)
+            z = _product(hidden, weight, edge, column_tiles, call, WIDTH, ROWS, COLUMNS, DEPTH)
             row_inputs = _row_inputs(call, edge, ROWS)
             _epilogue(z, edge, column_tiles, call, row_inputs, values, bias, partials, CAPPED, STORE, EDGE=True)
