@@ -76,9 +76,9 @@ def _sort_extras(layout: Layout, extras: Mapping[str, Any]) -> tuple[dict[str, T
     for name, value in extras.items():
         if not isinstance(value, Tensor) or value.dim() == 0:
             constants[name] = value
-        elif value.dim() > 2 and value.shape[: len(layout.shape)] == layout.shape:
+        elif not layout.is_scalar_each(value) and (shaped := layout.with_trailing_axes(value)) is not None:
             check_tensor(f'extras["{name}"]', value, layout.device)
-            vectors[name] = layout.take(value)
+            vectors[name] = layout.take(shaped)
         else:
             vectors[name] = layout.spread(f'extras["{name}"]', value)
     return vectors, constants
@@ -88,8 +88,8 @@ def _flat_loop_weights(layout: Layout, loop_weights: Tensor, loops: int, dtype: 
     check_tensor("loop_weights", loop_weights, layout.device)
     if loop_weights.shape == (loops,):
         return loop_weights.to(dtype).expand(layout.count, loops)
-    if loop_weights.shape == (*layout.shape, loops):
-        return layout.take(loop_weights).to(dtype)
+    if (shaped := layout.with_trailing_axes(loop_weights)) is not None and shaped.shape == (*layout.shape, loops):
+        return layout.take(shaped).to(dtype)
     raise ValueError(
         f"loop_weights has shape {tuple(loop_weights.shape)}, but hidden has {loops} loops; pass ({loops},), or "
         f"{(*layout.shape, loops)} for each token."

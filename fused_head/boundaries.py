@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -24,13 +25,13 @@ def checked_bounds(cu_seqlens: Tensor, size: int) -> list[int]:
 
 
 def segment_bounds(
-    segment_ids: np.ndarray, live: np.ndarray, group: dist.ProcessGroup | None
+    segment_ids: np.ndarray, live: np.ndarray, group: dist.ProcessGroup | None, device: torch.device
 ) -> tuple[np.ndarray | None, list[int]]:
     """The order that sorts the flat `segment_ids`, unless they are sorted, and where each sequence then starts."""
     order = segment_ids.argsort(kind="stable") if (segment_ids[1:] < segment_ids[:-1]).any() else None
     ranked = segment_ids if order is None else segment_ids[order]
     own = ranked[:1].tolist() + ranked[1:][ranked[1:] != ranked[:-1]].tolist()
-    present = {each for rank in from_every_rank(own, group) for each in rank}
+    present = {each for rank in from_every_rank(own, group, device) for each in rank}
     named = {each for each in present if each >= 0}
     # A gap would count as an empty sequence, and silently change the normaliser.
     if max(named, default=-1) >= len(named) or (live & (segment_ids < 0)).any():

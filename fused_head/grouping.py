@@ -16,8 +16,8 @@ def plan(lengths: Any, max_tokens: int, prompt_ids: Any, padded: bool) -> list[l
     """First fit, with the largest prompts first."""
     check_count("max_tokens", max_tokens)
     check_flag("padded", padded)
-    sizes = _by_index(lengths)
-    prompts = {index: index for index in sizes} if prompt_ids is None else _by_index(prompt_ids)
+    sizes = _by_index("lengths", lengths)
+    prompts = {index: index for index in sizes} if prompt_ids is None else _by_index("prompt_ids", prompt_ids)
     if prompts.keys() != sizes.keys():
         raise ValueError(f"prompt_ids has {len(prompts)} samples and lengths {len(sizes)}; index both alike.")
     groups = defaultdict(list)
@@ -25,43 +25,58 @@ def plan(lengths: Any, max_tokens: int, prompt_ids: Any, padded: bool) -> list[l
         check_count("Each of lengths", size, least=0)
         groups[prompts[index]].append(index)
 
-    def load(samples: Sequence[int]) -> tuple[int, int, int]:
-        return max(sizes[index] for index in samples), sum(sizes[index] for index in samples), len(samples)
-
-    def cost(longest: int, total: int, count: int) -> int:
-        return longest * count if padded else total
+    def load(samples: Sequence[int]) -> tuple[int, int]:
+        """The units that the samples take, and the tokens in a unit: padded rows of their longest, or single tokens."""
+        own = [sizes[index] for index in samples]
+        return (len(own), max(own)) if padded else (sum(own), 1)
 
     batches: list[list[int]] = []
-    loads: list[tuple[int, int, int]] = []
-    for samples in sorted(groups.values(), key=lambda samples: load(samples)[0 if padded else 1], reverse=True):
-        longest, total, count = load(samples)
-        if cost(longest, total, count) > max_tokens:
+    room = _FirstFit(len(groups))
+    for samples in sorted(groups.values(), key=lambda samples: load(samples)[padded], reverse=True):
+        units, unit = load(samples)
+        if units * unit > max_tokens:
             raise ValueError(
-                f"The samples {samples} take {cost(longest, total, count)} tokens together, and max_tokens is "
-                f"{max_tokens}; raise it, or leave out prompt_ids to let a prompt's samples part."
+                f"The samples {samples} take {units * unit} tokens together, and max_tokens is {max_tokens}; raise "
+                "it, or leave out prompt_ids to let a prompt's samples part."
             )
-        for place, (other_longest, other_total, other_count) in enumerate(loads):
-            joined = max(longest, other_longest), total + other_total, count + other_count
-            if cost(*joined) <= max_tokens:
-                batches[place] += samples
-                loads[place] = joined
-                break
-        else:
-            batches.append(samples)
-            loads.append((longest, total, count))
+        # A micro-batch's first samples are its longest, and so fix how many rows it holds.
+        place = room.take(units, if_new=max_tokens // unit if unit else len(sizes))
+        if place == len(batches):
+            batches.append([])
+        batches[place] += samples
     return batches
+
+
+class _FirstFit:
+    """The room left in each bin, as the leaves of a tree of maxima. A bin that is not yet open has infinite room."""
+
+    def __init__(self, bins: int) -> None:
+        self._leaves = 1 << bins.bit_length()
+        self._room = [math.inf] * (2 * self._leaves)
+
+    def take(self, need: int, if_new: int) -> int:
+        """Take `need` from the first bin that has it, and return that bin. A new one starts with `if_new`."""
+        room, node = self._room, 1
+        while node < self._leaves:
+            node = 2 * node + (room[2 * node] < need)
+        place, room[node] = node - self._leaves, (if_new if room[node] == math.inf else room[node]) - need
+        while node := node // 2:
+            room[node] = max(room[2 * node], room[2 * node + 1])
+        return place
 
 
 def advantages(rewards: Tensor, prompt_ids: Any, scale: bool, eps: float, group: dist.ProcessGroup | None) -> Tensor:
     check_tensor("rewards", rewards)
     check_flag("scale", scale)
     check_number("eps", eps, least=0)
-    prompts = list(_by_index(prompt_ids).values())
+    prompts = _by_index("prompt_ids", prompt_ids)
     if rewards.shape != (len(prompts),):
         raise ValueError(f"rewards has shape {tuple(rewards.shape)}; give one for each of {len(prompts)} prompt_ids.")
-    mine = list(zip(prompts, rewards.tolist(), strict=True))
+    if prompts.keys() != set(range(len(prompts))):
+        raise ValueError(f"prompt_ids is a dict, so its keys must be the indices of rewards, 0 to {len(prompts) - 1}.")
+    mine = [(prompts[index], reward) for index, reward in enumerate(rewards.tolist())]
     pooled: dict[Hashable, list[float]] = defaultdict(list)
-    for rank in from_every_rank(mine, group):
+    for rank in from_every_rank(mine, group, rewards.device):
         for prompt, reward in rank:
             if not math.isfinite(reward):
                 raise ValueError(f"rewards holds {reward} for the prompt {prompt!r}; give it a score, or drop it.")
@@ -81,10 +96,16 @@ def _moments(values: Sequence[float]) -> tuple[float, float]:
     return mean, math.sqrt(math.fsum((value - mean) ** 2 for value in values) / max(len(values) - 1, 1))
 
 
-def _by_index(values: Any) -> dict[Any, Any]:
+def _by_index(name: str, values: Any) -> dict[Any, Any]:
     """Tensors hash by identity, so they are read as numbers."""
     pairs = values.items() if isinstance(values, Mapping) else enumerate(_plain(values))
-    return {index: _plain(value) for index, value in pairs}
+    found = {index: _plain(value) for index, value in pairs}
+    if not all(isinstance(value, Hashable) for value in found.values()):
+        raise ValueError(
+            f"{name} must hold one value for each sample, but holds a list or a row for each; flatten it, or number "
+            "the prompts."
+        )
+    return found
 
 
 def _plain(value: Any) -> Any:

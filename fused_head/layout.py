@@ -3,6 +3,7 @@
 Masked slots are left behind here, so nothing that they hold can reach a result.
 """
 
+import zlib
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -30,7 +31,6 @@ class Layout:
     def __init__(
         self,
         token_ids: Tensor,
-        vocabulary: int,
         mask: Tensor | None = None,
         cu_seqlens: Boundaries | None = None,
         segment_ids: Tensor | None = None,
@@ -42,7 +42,10 @@ class Layout:
         self.has_sequences = self.packed or len(self.shape) == 2
         check_integers("token_ids", token_ids)
         token_ids = token_ids.long()
-        live = self._live(_on_host(token_ids), vocabulary, mask)
+        ids = _on_host(token_ids)
+        unmasked = self._unmasked(mask)
+        live = unmasked & (ids != IGNORED_ID)
+        self.unmasked, self.has_ignored_ids = int(np.count_nonzero(unmasked)), bool((ids == IGNORED_ID).any())
         order, bounds = self._boundaries(live, cu_seqlens, segment_ids, group)
 
         def per_sequence(flags: np.ndarray) -> list[int]:
@@ -54,13 +57,31 @@ class Layout:
         self._sequence_order: list[int] | None = None
         if self.count < len(live):
             places = live.nonzero()[0] if order is None else order[live[order]]
+        # Whether each live token's position is also the number of its sequence.
+        self._one_token_each = len(counts) == len(live) and np.array_equal(
+            np.repeat(np.arange(len(counts)), counts), np.arange(len(live)) if places is None else places
+        )
         if stakes is not None:
             by_token = self.check_spread("advantages", stakes)
             staked = per_sequence(live & _on_host(stakes.bool())) if by_token else stakes.flatten().tolist()
             counts, places = self._idle_last(counts, places, staked)
         self.index = None if places is None else torch.from_numpy(places).to(self.device, non_blocking=True)
         self.sequences = Sequences(counts, self.device, group)
-        self.ids = self.take(token_ids)
+        self.ids, self._places = self.take(token_ids), places
+        self._live_ids = ids if places is None else ids[places]
+
+    def checksum(self) -> int:
+        """Of the live tokens, their places and their sequences."""
+        parts = (self._live_ids, () if self._places is None else self._places, [*self.sequences.counts, self.idle])
+        return zlib.crc32(np.concatenate(parts).astype(np.int64).tobytes())
+
+    def check_ids(self, vocabulary: int) -> None:
+        for each in (int(self._live_ids.min()), int(self._live_ids.max())) if self.count else ():
+            if not 0 <= each < vocabulary:
+                raise ValueError(
+                    f"token_ids holds {each} at a live position, but the vocabulary has ids 0 to {vocabulary - 1}; "
+                    f"mask that position, or set it to {IGNORED_ID}."
+                )
 
     def take(self, values: Tensor) -> Tensor:
         """The live entries of a tensor whose shape starts with the batch's."""
@@ -93,18 +114,38 @@ class Layout:
         """Whether `values` has an entry for each token, and not for each sequence."""
         check_tensor(name, values, self.device)
         count, by_token = self._sequence_count, self._is_per_token(values)
-        if by_token or (self.has_sequences and values.shape in ((count,), (count, 1))):
+        by_sequence = self.has_sequences and values.shape in ((count,), (count, 1))
+        if by_token and by_sequence and not self._one_token_each:
+            raise ValueError(
+                f"{name} has {count} entries, and the batch has as many tokens and as many sequences; pass "
+                f"({count}, 1) for each sequence, or (1, {count}) for each token."
+            )
+        if by_token or by_sequence:
             return by_token
         other = f"({count},) for each sequence" if self.has_sequences else "cu_seqlens or segment_ids to mark sequences"
         raise ValueError(
             f"{name} has shape {tuple(values.shape)}; pass {tuple(self.shape)} for each token, or {other}."
         )
 
+    def with_trailing_axes(self, values: Tensor) -> Tensor | None:
+        """`values` with the batch's shape in front, if it has a vector or more for each token."""
+        for axes in (2, 1):
+            if values.dim() > axes and self._is_batch_shape(values.shape[:axes]):
+                return values.reshape(*self.shape, *values.shape[axes:])
+        return None
+
+    def is_scalar_each(self, values: Tensor) -> bool:
+        """Whether `values` has one number for each token, or for each sequence."""
+        return self._is_per_token(values) or (self.has_sequences and values.shape == (self._sequence_count, 1))
+
     def _is_per_token(self, values: Tensor) -> bool:
+        return self._is_batch_shape(values.shape)
+
+    def _is_batch_shape(self, shape: tuple[int, ...]) -> bool:
         """Packed tensors are (N,) or (1, N), and need not all agree on which."""
         flat = self.shape.numel()
         single_row = len(self.shape) == 1 or self.shape[0] == 1
-        return values.shape == self.shape or (single_row and values.shape in ((flat,), (1, flat)))
+        return shape == self.shape or (single_row and shape in ((flat,), (1, flat)))
 
     @cached_property
     def _owners(self) -> Tensor:
@@ -113,20 +154,12 @@ class Layout:
             return self.sequences.ids
         return on_device(self._sequence_order, self.device)[self.sequences.ids]
 
-    def _live(self, ids: np.ndarray, vocabulary: int, mask: Tensor | None) -> np.ndarray:
-        live = np.ones(len(ids), bool) if mask is None else _on_host(self.check_per_token("mask", mask))
-        if live.dtype != bool:
-            given, live = live, live != 0
-            if (given != live).any():
-                raise ValueError("mask holds values other than 0 and 1; pass weights as rollout_weights or advantages.")
-        if _stray(ids, vocabulary) is not None:
-            live = live & (ids != IGNORED_ID)
-            if (stray := _stray(ids * live, vocabulary)) is not None:
-                raise ValueError(
-                    f"token_ids holds {stray} at a live position, but the vocabulary has ids 0 to {vocabulary - 1}; "
-                    f"mask that position, or set it to {IGNORED_ID}."
-                )
-        return live
+    def _unmasked(self, mask: Tensor | None) -> np.ndarray:
+        given = np.ones(self.shape.numel(), bool) if mask is None else _on_host(self.check_per_token("mask", mask))
+        unmasked = given.astype(bool, copy=False)
+        if given is not unmasked and (given != unmasked).any():
+            raise ValueError("mask holds values other than 0 and 1; pass weights as rollout_weights or advantages.")
+        return unmasked
 
     def _boundaries(
         self,
@@ -147,7 +180,7 @@ class Layout:
             )
         if segment_ids is not None:
             check_integers("segment_ids", self.check_per_token("segment_ids", segment_ids))
-            return segment_bounds(_on_host(segment_ids), live, group)
+            return segment_bounds(_on_host(segment_ids), live, group, self.device)
         return None, checked_bounds(torch.as_tensor(cu_seqlens, device="cpu"), len(live))
 
     def _idle_last(
@@ -166,9 +199,3 @@ def _on_host(values: Tensor) -> np.ndarray:
     """Flat, and only to be read. NumPy has no bf16 or 8-bit floats."""
     values = values.cpu()
     return (values.detach().double() if values.is_floating_point() else values).numpy().ravel()
-
-
-def _stray(ids: np.ndarray, vocabulary: int) -> int | None:
-    """An id outside the vocabulary, if there is one."""
-    extremes = (int(ids.min()), int(ids.max())) if len(ids) else ()
-    return next((each for each in extremes if not 0 <= each < vocabulary), None)

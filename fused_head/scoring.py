@@ -36,20 +36,29 @@ class Scorer:
         stakes: Tensor | None = None,
         looped: bool = False,
     ) -> None:
+        if torch._C._are_functorch_transforms_active():
+            raise RuntimeError("fused_head does not run under torch.func; use backward or torch.autograd.grad.")
         head = as_head(head)
         _check_shapes(hidden, head.weight, token_ids, looped)
-        shard = Shard.of(head, token_ids)
         self.loops = len(hidden) if looped else 1
-        self.layout = layout = Layout(
-            token_ids, shard.vocabulary, mask, cu_seqlens, segment_ids, sequence_group, stakes
+        self.layout = layout = Layout(token_ids, mask, cu_seqlens, segment_ids, sequence_group, stakes)
+        temperature = self._checked_temperature(temperature)
+        shard = Shard.of(
+            head,
+            lambda: {
+                "token_ids, mask, the sequences or their zero advantages": layout.checksum(),
+                "temperature": temperature,
+                "support_ids": None if support_ids is None else layout.take(support_ids),
+                "the options": (settings, head.logit_scale, head.softcap),
+            },
         )
+        layout.check_ids(shard.vocabulary)
         truncated = settings.truncation(shard.vocabulary) is not None
         if truncated and support_ids is not None:
             raise ValueError("support_ids already is the kept set; leave out top_k and top_p, or support_ids.")
         self.truncated = truncated or support_ids is not None
         self._support = None if support_ids is None else self._checked_support(support_ids, shard.vocabulary)
         rows, copied = self._rows(hidden, looped)
-        temperature = self._checked_temperature(temperature)
         self._inputs, self._setup = pose(rows, head, self._each_loop(layout.ids), temperature, settings, shard, copied)
         self.dtype = self._inputs.gain.dtype
 
@@ -132,7 +141,7 @@ class _Picked(torch.autograd.Function):
 
 def _of_full_logps(forecast: Forecast, kept: Stats) -> Forecast:
     """`forecast` as the untruncated pass sees it: that pass's log-probs are the loss's `full_logps`."""
-    slopes, terms = forecast.slopes, forecast.terms
+    slopes = forecast.slopes
     logps, entropy = kept.logps.detach(), None if kept.entropy is None else kept.entropy.detach()
 
     def full_slopes(chunk: slice, full: Stats) -> Stats:
@@ -144,7 +153,6 @@ def _of_full_logps(forecast: Forecast, kept: Stats) -> Forecast:
     return replace(
         forecast,
         slopes=slopes and full_slopes,
-        terms=terms and (lambda full: terms(Stats(logps, entropy, full.logps))),
         logps_only=True,
         idle=0,
     )

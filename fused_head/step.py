@@ -1,7 +1,7 @@
 """One optimiser update, however it is split into micro-batches and ranks."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from . import grouping, metrics
 from .boundaries import Boundaries
 from .engine.checks import check_flag, check_number, check_tensor
 from .engine.ranks import from_every_rank
-from .layout import Layout
+from .layout import IGNORED_ID, Layout
 from .normalizers import Counts
 from .output import LossOutput
 
@@ -29,6 +29,8 @@ class LogicalStep:
     _micro_batches: int = 1
     _pieces: float = 1
     _group: dist.ProcessGroup | None = None
+    # The positions and the live tokens of each of this rank's masks.
+    _masks: tuple[tuple[int, int], ...] = field(default=(), compare=False)
 
     @classmethod
     def from_masks(
@@ -49,10 +51,12 @@ class LogicalStep:
         bounds, segments = _one_each("cu_seqlens", cu_seqlens, masks), _one_each("segment_ids", segment_ids, masks)
         layouts = [_layout(*each) for each in zip(masks, bounds, segments, strict=True)]
         mine = [(each.count, len(each.sequences.counts) if each.has_sequences else None) for each in layouts]
-        pieces = [piece for rank in from_every_rank(mine, group) for piece in rank]
+        device = masks[0].device if masks else torch.device("cpu")
+        pieces = [piece for rank in from_every_rank(mine, group, device) for piece in rank]
         sequences = [count for _, count in pieces if count is not None]
         total = sum(sequences) if len(sequences) == len(pieces) else None
-        return cls(sum(count for count, _ in pieces), total, len(masks), len(pieces), group)
+        sizes = tuple((each.shape.numel(), each.count) for each in layouts)
+        return cls(sum(count for count, _ in pieces), total, len(masks), len(pieces), group, sizes)
 
     def scaled_loss(
         self, out: LossOutput, *, micro_batches: bool = False, ranks: bool = False, loss_scale: float | Tensor = 1.0
@@ -78,7 +82,22 @@ class LogicalStep:
 
     def merge_metrics(self, pieces: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
         """The step's metrics from `out.metrics` of each of this rank's micro-batches. Every rank makes this call."""
-        return metrics.merge(pieces, self._group)
+        merged = metrics.merge(pieces, self._group)
+        ranks = 1 if self._group is None else dist.get_world_size(self._group)
+        # Ranks outside the group may hold other parts of split sequences, and then the tokens prove nothing.
+        if "num_tokens" in merged and (not dist.is_initialized() or dist.get_world_size() == ranks):
+            what, found, expected = "tokens", round(merged["num_tokens"].item()), self.num_tokens
+            # Beyond 2^24, a float32 count is rounded.
+            wrong = bool(self._masks) and abs(found - expected) > expected // 2**24 * len(pieces) * ranks
+        else:
+            what, found, expected = "micro-batches", len(pieces), len(self._masks)
+            wrong = expected > 1 and found != expected
+        if wrong:
+            raise ValueError(
+                f"pieces cover {found} {what}, but the step counted {expected}; pass out.metrics of each micro-batch "
+                f"once, and build the step from masks that are 0 where a token's id is {IGNORED_ID}."
+            )
+        return merged
 
     @staticmethod
     def plan(
@@ -97,7 +116,7 @@ class LogicalStep:
     @staticmethod
     def group_advantages(
         rewards: Tensor,
-        prompt_ids: Sequence[Hashable] | Tensor,
+        prompt_ids: Mapping[int, Hashable] | Sequence[Hashable] | Tensor,
         *,
         scale: bool = True,
         eps: float = 1e-4,
@@ -125,6 +144,18 @@ def counts_for(layout: Layout, step: LogicalStep | None, needs_sequences: bool, 
             f"step counts {step.num_tokens} tokens and {step_sequences} sequences, but this micro-batch alone has "
             f"{tokens} and {sequences}; build the step from the masks of all its micro-batches."
         )
+    counted = {count for size, count in step._masks if size == layout.shape.numel()}
+    if (
+        layout.has_ignored_ids
+        and counted
+        and layout.count not in counted
+        and layout.sequences.group is None
+        and (layout.unmasked in counted or len(step._masks) == 1)
+    ):
+        raise ValueError(
+            f"step's mask counts tokens whose id is {IGNORED_ID}, and only {layout.count} of this micro-batch are "
+            f"live; give LogicalStep.from_masks `mask & (token_ids != {IGNORED_ID})`."
+        )
     return Counts(max(tokens, 1) * step._pieces if local else max(step.num_tokens, 1), max(step_sequences, 1))
 
 
@@ -138,4 +169,4 @@ def _layout(mask: Tensor, cu_seqlens: Boundaries | None, segment_ids: Tensor | N
     check_tensor("Each of masks", mask)
     if mask.dim() not in (1, 2):
         raise ValueError(f"Each of masks must be (B, T) or (N,), but one has shape {tuple(mask.shape)}.")
-    return Layout(torch.zeros_like(mask, dtype=torch.long), 1, mask, cu_seqlens, segment_ids)
+    return Layout(torch.zeros_like(mask, dtype=torch.long), mask, cu_seqlens, segment_ids)

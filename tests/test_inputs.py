@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fused_head import Head, PolicyLoss, token_stats
+from fused_head import Head, PolicyLoss, objective, token_stats
 
 from .cases import DEVICE, VIEWS, assert_same_bits, check_loss, make_case, our_loss, our_stats
 
@@ -140,3 +140,39 @@ def test_lora_on_the_head_is_used_and_trained(backend, base_trains, chunk_size):
     found = torch.autograd.grad(ours, leaves)
     assert all(each.any() for each in found)
     torch.testing.assert_close(found, torch.autograd.grad(exact, leaves))
+
+
+@objective("reads_extras")
+def reads_extras(tokens):
+    return -tokens.logps * tokens.extras["values"].reshape(len(tokens.logps), -1).sum(1)
+
+
+@pytest.mark.parametrize("name", ["advantages", "rollout_weights", "temperature", "extras"])
+@pytest.mark.parametrize("marks", [dict(cu_seqlens=[0, 2, 2, 3]), dict(segment_ids=[2, 0, 1])], ids=str)
+def test_as_many_sequences_as_tokens(name, marks):
+    values = torch.tensor([1.0, 2.0, 4.0], device=DEVICE)
+
+    def call(values, **marks):
+        marks = {name: torch.tensor(each, device=DEVICE) for name, each in marks.items()}
+        arguments = {"advantages": values.new_ones(3, 1), name: {"values": values} if name == "extras" else values}
+        loss_fn = PolicyLoss(reads_extras if name == "extras" else "dapo")
+        return loss_fn(EXACT.hidden[0, :3], EXACT.weight, EXACT.ids[0, :3], **arguments, **marks)
+
+    with pytest.raises(ValueError, match=rf"{name}.*\(3, 1\) for each sequence, or \(1, 3\) for each token"):
+        call(values, **marks)
+    by_sequence, by_token = (
+        call(values[:, None], **marks),
+        call(values[None, marks.get("segment_ids", [0, 0, 2])], **marks),
+    )
+    torch.testing.assert_close((by_sequence.loss, by_sequence.logps), (by_token.loss, by_token.logps))
+    # Where both readings agree, nothing is refused.
+    assert call(values, cu_seqlens=[0, 1, 2, 3]).loss == call(values[None], cu_seqlens=[0, 1, 2, 3]).loss
+
+
+@pytest.mark.parametrize("ids_shape", [(40,), (1, 40)], ids=str)
+@pytest.mark.parametrize("shape", [(40, 3), (1, 40, 3), (40, 1), (40, 2, 2), (40, 40)], ids=str)
+def test_packed_extras_with_a_vector_for_each_token(ids_shape, shape):
+    case = EXACT.but(hidden=EXACT.hidden.view(*ids_shape, -1), ids=EXACT.ids.view(ids_shape), mask=EXACT.mask.flatten())
+    values = case.noise(1, shape).double()
+    found = our_loss(case, reads_extras, dict(extras={"values": values}, cu_seqlens=[0, 9, 40]), chunk_size=7)
+    torch.testing.assert_close(found, our_loss(case, "reinforce", dict(advantages=values.view(40, -1).sum(1))))

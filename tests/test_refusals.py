@@ -6,7 +6,7 @@ from torch import nn
 
 from fused_head import Head, LogicalStep, PolicyLoss, objective, token_stats
 
-from .cases import DEVICE, assert_same_bits, make_case, our_loss
+from .cases import DEVICE, assert_matches, assert_same_bits, dense_stats, make_case, our_loss, our_stats
 
 CASE = make_case(shape=(4, 9), vocabulary=50)
 HIDDEN, WEIGHT, IDS, MASK = CASE.hidden, CASE.weight, CASE.ids, torch.ones_like(CASE.mask)
@@ -36,6 +36,7 @@ def vast(*shape):
         (dict(loss_type="cispo", epsilon_high=0.2), "absolute cap.*at least 1"),
         (dict(loss_type="gspo", importance_sampling_level="token"), "no importance_sampling_level"),
         (dict(loss_type="dr_grpo"), "needs max_completion_length"),
+        (dict(loss_type="cross_entropy", off_policy_mask_threshold=0.1), "by their advantages.*leave it out"),
         (dict(max_completion_length=9), "max_completion_length has no effect"),
         *((dict(temperature=bad), "temperature must be") for bad in (0, -1.0, float("nan"), "1")),
         (dict(epsilon_low=-0.1), "epsilon_low must be finite and at least 0"),
@@ -156,3 +157,22 @@ def test_bad_objectives(formula, message):
 def test_a_built_in_name_cannot_be_taken():
     with pytest.raises(ValueError, match="is taken"):
         objective("grpo")(lambda tokens: tokens.logps)
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap, torch.func.jacfwd])
+def test_torch_func(transform):
+    with pytest.raises(RuntimeError, match=r"torch\.func; use backward"):
+        transform(lambda hidden: token_stats(hidden, WEIGHT, IDS).logps.sum())(HIDDEN)
+
+
+@pytest.mark.parametrize("precision", ["high", "medium"])
+def test_reduced_float32_matmuls_are_warned_of(precision):
+    torch.set_float32_matmul_precision(precision)
+    try:
+        with pytest.warns(UserWarning, match="only as accurate as .*highest"):
+            token_stats(HIDDEN, WEIGHT, IDS)
+        found = our_stats(case := make_case(torch.bfloat16), backend="torch")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    # bf16 inputs need no warning.
+    assert_matches(found, lambda dtype: dense_stats(case, dtype), torch.bfloat16)

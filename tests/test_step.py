@@ -1,5 +1,7 @@
 """However a step is split, it is the same step."""
 
+import sys
+
 import pytest
 import torch
 
@@ -117,9 +119,83 @@ def test_group_advantages_in_any_order(scale):
         (lambda: LogicalStep.from_masks([CASE.mask], cu_seqlens=[]), "an entry for each"),
         (lambda: LogicalStep.group_advantages(torch.tensor([1.0, torch.nan]), [0, 0]), "rewards holds nan"),
         (lambda: LogicalStep.group_advantages(torch.ones(3), [0, 0]), "give one for each"),
+        (lambda: LogicalStep.group_advantages(torch.ones(2), torch.ones(2, 3)), "prompt_ids must hold one value"),
+        (lambda: LogicalStep.group_advantages(torch.ones(2), {0: "a", 5: "a"}), "keys must be the indices"),
+        (lambda: LogicalStep.plan([3, 4], 9, prompt_ids=[[1], [2]]), "prompt_ids must hold one value"),
         (lambda: LogicalStep.from_masks([CASE.mask]).merge_metrics([]), "one for each micro-batch"),
     ],
 )
 def test_bad_steps(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_group_advantages_reads_a_dict_by_key():
+    found = LogicalStep.group_advantages(torch.tensor([1.0, 5.0, 3.0]), {1: "b", 2: "a", 0: "a"}, scale=False)
+    assert found.tolist() == [-1, 0, 1]
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_plan_is_first_fit_with_the_longest_first(padded):
+    lengths, expected = torch.randint(0, 60, (300,), generator=torch.Generator().manual_seed(0)).tolist(), []
+
+    def cost(batch):
+        return max(lengths[each] for each in batch) * len(batch) if padded else sum(lengths[each] for each in batch)
+
+    for index in sorted(range(300), key=lengths.__getitem__, reverse=True):
+        if not any(cost([*batch, index]) <= 100 and not batch.append(index) for batch in expected):
+            expected.append([index])
+    assert LogicalStep.plan(lengths, 100, padded=padded) == expected
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_plan_takes_near_linear_work(padded):
+    def lines_run(count):
+        lines, earlier = [], sys.gettrace()
+
+        def trace(*_):
+            lines.append(None)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            LogicalStep.plan([60 + each % 7 for each in range(count)], 100, padded=padded)
+        finally:
+            sys.settrace(earlier)
+        return len(lines)
+
+    assert lines_run(1600) < 6 * lines_run(400)
+
+
+def halves(step, ids=CASE.ids, **options):
+    calls = [{name: each[rows] for name, each in INPUTS.items()} for rows in (slice(3), slice(3, 6))]
+    pairs = zip(CASE.hidden.split(3), ids.split(3), calls, strict=True)
+    return [PolicyLoss(**options)(hidden, CASE.weight, part, step=step, **call).metrics for hidden, part, call in pairs]
+
+
+@pytest.mark.parametrize("metrics", ["basic", "none"])
+@pytest.mark.parametrize("chosen", [[0], [0, 1, 1]], ids=str)
+def test_merging_other_pieces_than_the_step_s_is_refused(metrics, chosen):
+    step = LogicalStep.from_masks(CASE.mask.split(3))
+    with pytest.raises(ValueError, match="but the step counted .*each micro-batch once"):
+        step.merge_metrics([halves(step, metrics=metrics)[each] for each in chosen])
+
+
+@pytest.mark.parametrize("metrics", ["basic", "none"])
+def test_a_step_may_be_counted_whole_or_by_hand_and_run_in_pieces(metrics):
+    expected = single_batch(PolicyLoss(metrics=metrics))[-1]
+    for step in (LogicalStep.from_masks([CASE.mask]), LogicalStep(int(CASE.mask.sum()), 6)):
+        torch.testing.assert_close(step.merge_metrics(halves(step, metrics=metrics)), expected)
+
+
+def test_a_step_that_counts_ignored_ids_is_refused():
+    ids = CASE.ids.masked_fill(torch.arange(8, device=DEVICE) < 4, -100)
+    with pytest.raises(ValueError, match="counts tokens whose id is -100"):
+        halves(LogicalStep.from_masks(CASE.mask.split(3)), ids)
+    whole = LogicalStep.from_masks([CASE.mask])
+    with pytest.raises(ValueError, match="counts tokens whose id is -100"):
+        PolicyLoss()(CASE.hidden, CASE.weight, ids, step=whole, **INPUTS | dict(mask=CASE.mask & (ids >= 0)))
+    with pytest.raises(ValueError, match="0 where a token's id is -100"):
+        whole.merge_metrics(halves(whole, ids))
+    step = LogicalStep.from_masks((CASE.mask & (ids >= 0)).split(3))
+    assert step.merge_metrics(halves(step, ids))["num_tokens"] == step.num_tokens

@@ -10,7 +10,7 @@ from fused_head import Head, PolicyLoss, token_stats
 from fused_head.engine.torch_backend import TorchBackend
 from fused_head.profile.memory import with_peak
 
-from .cases import DEVICE, check_loss, make_case
+from .cases import DEVICE, assert_matches, check_loss, check_stats, dense_loss, make_case, our_loss
 
 # Vectors of length N are not workspace. This many float32 ones cover the loss, its graph and its metrics.
 VECTORS = 100
@@ -169,6 +169,23 @@ def test_the_least_workspace_is_right_too(backend, dtype, entropy_coef):
     inputs, options = case.rollout("old"), dict(backend=backend, entropy_coef=entropy_coef)
     check = partial(check_loss, case, "sapo", inputs, **options)
     check(max_workspace=least_workspace(check))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_least_workspace_allows_an_entropy_gradient_that_was_not_declared(backend, dtype):
+    case = make_case(dtype, shape=(2, 100), width=24, vocabulary=600)
+    check = partial(check_stats, case, ("logps", "entropy"), backend=backend)
+    check(max_workspace=least_workspace(check))
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["odd width", "autocast"])
+def test_kept_sets_and_a_kl_under_a_budget_with_operands_that_are_copied(backend, autocast):
+    case = make_case(torch.bfloat16, width=36, vocabulary=50)
+    inputs = case.rollout("ref") | dict(support_ids=torch.stack([case.ids, case.ids // 2], -1))
+    given = case.but(hidden=case.hidden.float(), weight=case.weight.float()) if autocast else case
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+        found = our_loss(given, "grpo", inputs, beta=0.1, max_workspace=2**26, backend=backend)
+    assert_matches(found, lambda dtype: dense_loss(case, dtype, "grpo", inputs, beta=0.1), torch.bfloat16)
 
 
 def test_kept_sets_read_no_other_row_of_the_weight(backend):

@@ -4,6 +4,7 @@ The engine works on *scores* z: the matmul's result plus the bias, or, under a s
 A row's logits are `gain * z`, so the logit scale, the cap's height and the temperature cost nothing per element.
 """
 
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -42,6 +43,7 @@ def pose(
     dtype = torch.promote_types(hidden.dtype, head.weight.dtype)
     if dtype != torch.float64 and torch.is_autocast_enabled(hidden.device.type):
         dtype = torch.get_autocast_dtype(hidden.device.type)
+    _warn_of_reduced_precision(dtype, hidden.device)
     truncation = settings.truncation(shard.vocabulary)
     if truncation and shard.group is not None:
         raise ValueError(
@@ -59,3 +61,14 @@ def pose(
         copied += 2 * hidden.nbytes + 3 * weight.nbytes
     inputs = Inputs(hidden, weight, head.bias, frozen, shard.local(ids).contiguous(), gain)
     return inputs, Setup(dtype, head.softcap and head.logit_scale / height, settings, truncation, shard, copied)
+
+
+def _warn_of_reduced_precision(dtype: torch.dtype, device: torch.device) -> None:
+    """PyTorch's float32 matmuls follow a global setting, which is the user's to change and not ours."""
+    precision = (torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn).matmul.fp32_precision
+    if (precision, dtype) in (("tf32", torch.float32), ("bf16", torch.float32), ("bf16", torch.float16)):
+        warnings.warn(
+            f"fused_head may be only as accurate as {precision} on {dtype} inputs, because PyTorch's float32 matmuls "
+            'are set to that precision. torch.set_float32_matmul_precision("highest") restores the accuracy.',
+            stacklevel=1,
+        )

@@ -16,11 +16,13 @@ def stacked(values: Tensor, group: dist.ProcessGroup) -> Tensor:
     return torch.stack(parts)
 
 
-def from_every_rank(value: Value, group: dist.ProcessGroup | None) -> list[Value]:
+def from_every_rank(value: Value, group: dist.ProcessGroup | None, device: torch.device) -> list[Value]:
     if group is None:
         return [value]
     values = [value] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group=group)
+    # NCCL would use the current GPU, which is the first one on every rank until `set_device` is called.
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        dist.all_gather_object(values, value, group=group)
     return values
 
 

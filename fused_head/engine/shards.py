@@ -1,5 +1,7 @@
 """A head whose vocabulary is split across ranks. Only per-token sums and dX cross between them."""
 
+import zlib
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -20,18 +22,20 @@ class Shard(NamedTuple):
     group: dist.ProcessGroup | None = None
 
     @classmethod
-    def of(cls, head: Head, token_ids: Tensor) -> "Shard":
+    def of(cls, head: Head, shared: Callable[[], Mapping[str, object]]) -> "Shard":
+        """`shared` gives, by name, what must be the same on all the ranks."""
         rows = len(head.weight)
         if head.group is None:
             return cls(0, rows, rows)
-        ids = token_ids.flatten().long()
-        checksum = (ids * torch.arange(1, len(ids) + 1, device=ids.device)).sum()
-        sizes, *batches = stacked(torch.cat([ids.new_tensor([rows, len(ids)]), checksum[None]]), head.group).T.tolist()
-        if any(len(set(each)) > 1 for each in batches):
-            raise ValueError(
-                "token_ids differ between the ranks of the head's group, which must all score the same tokens. Pass "
-                "the tensor-parallel group, and gather sequence-parallel hidden states first."
-            )
+        values = shared()
+        mine = torch.tensor([rows, *map(_checksum, values.values())], device=head.weight.device)
+        sizes, *checksums = stacked(mine, head.group).T.tolist()
+        for name, each in zip(values, checksums, strict=True):
+            if len(set(each)) > 1:
+                raise ValueError(
+                    f"The ranks of the head's group must all score the same tokens alike, but differ in {name}. Pass "
+                    "the tensor-parallel group, and gather sequence-parallel inputs first."
+                )
         return cls(sum(sizes[: dist.get_rank(head.group)]), sum(sizes), max(sizes), head.group)
 
     def local(self, ids: Tensor) -> Tensor:
@@ -57,6 +61,10 @@ class Shard(NamedTuple):
         drop = (gain * (bases - base)).clamp(min=-1e4)
         rest, moment = (drop.exp() * torch.stack([rests, moments + drop * rests])).sum(1)
         return Softmax.from_sums(own.target, base, peaks.amax(0), rest, moment, gain)
+
+
+def _checksum(value: object) -> int:
+    return zlib.crc32(value.double().cpu().numpy().tobytes() if isinstance(value, Tensor) else repr(value).encode())
 
 
 class _Joined(torch.autograd.Function):

@@ -39,7 +39,9 @@ def beside_support(inputs: Inputs, setup: Setup, size: int) -> Setup:
     """
     if setup.settings.max_workspace is None:
         return setup
-    backend, gradients = backend_for(inputs, setup, True), sum(each.nbytes for each in inputs[:2] if each.requires_grad)
+    with torch.no_grad():
+        backend = backend_for(inputs, setup, True)
+    gradients = sum(each.nbytes for each in inputs[:2] if each.requires_grad)
     copied = setup.copied + 2 * gradients + len(inputs.ids) * size * BYTES_PER_PICK
     setup = setup._replace(copied=copied, least=support_footprint(backend, inputs, setup, size))
     plan_for(backend, inputs, setup, wanted_of(inputs, setup))
