@@ -177,7 +177,7 @@ def halves(step, ids=CASE.ids, **options):
 @pytest.mark.parametrize("chosen", [[0], [0, 1, 1]], ids=str)
 def test_merging_other_pieces_than_the_step_s_is_refused(metrics, chosen):
     step = LogicalStep.from_masks(CASE.mask.split(3))
-    with pytest.raises(ValueError, match="but the step counted .*each micro-batch once"):
+    with pytest.raises(ValueError, match=r"but the step counted .*each micro-batch once"):
         step.merge_metrics([halves(step, metrics=metrics)[each] for each in chosen])
 
 

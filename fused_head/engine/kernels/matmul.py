@@ -68,9 +68,14 @@ def _halves(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _load(
-    matrix: tl.tensor_descriptor, row: tl.tensor, column: tl.tensor, height: tl.tensor, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    matrix: tl.tensor_descriptor,
+    row: tl.tensor,
+    column: tl.tensor,
+    height: tl.tensor,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
     WIDTH: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     if isinstance(matrix, tl.tensor_descriptor):
         return matrix.load([row, column])
     else:
@@ -128,9 +133,16 @@ def _emit(
 
 @triton.jit
 def _product(
-    hidden: tl.tensor_descriptor, weight: tl.tensor_descriptor, i: tl.tensor, j: tl.tensor, call: tl.tuple, WIDTH: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    hidden: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    i: tl.tensor,
+    j: tl.tensor,
+    call: tl.tuple,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
     _, _, _, count, vocabulary, _ = call
     z = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range((WIDTH + DEPTH - 1) // DEPTH):
