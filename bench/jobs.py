@@ -84,16 +84,20 @@ def problem_for(job):
         leaves.append(stats[0].clone().requires_grad_())
         more["policy"] = -data.advantages[:, None] * (leaves[0] + (job.loops - 1) * leaves[3]) / job.loops
     loss = job.loss_scale * dense.loss(job.loss_type, options, *leaves[:3], data.mask, **inputs, **more)
-    slopes = [each.flatten() for each in torch.autograd.grad(loss, leaves, materialize_grads=True)]
+    grad_outputs = [each.flatten() for each in torch.autograd.grad(loss, leaves, materialize_grads=True)]
     if job.loops:
-        slopes[0] = slopes[0] + slopes.pop()
+        grad_outputs[0] = grad_outputs[0] + grad_outputs.pop()
 
     hidden, weight = (each.double().requires_grad_() for each in (data.hidden.flatten(0, 1), data.weight))
     d_hidden = []
     for at in _chunks(data) if job.mode != "score" else []:
         rows = hidden[at].detach().requires_grad_()
         found = _stats(data, rows, weight, at, *truncation, support)
-        sum((each * slope[at]).sum() for each, slope in zip(found, slopes, strict=True) if slope.any()).backward()
+        sum(
+            (each * grad_output[at]).sum()
+            for each, grad_output in zip(found, grad_outputs, strict=True)
+            if grad_output.any()
+        ).backward()
         d_hidden.append(rows.grad)
     if support is not None:
         inputs["support_ids"] = support.view(*data.ids.shape, -1)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fused_head import PolicyLoss, attach
-from fused_head.profile.memory import with_peak
+from fused_head.profile.peak import with_peak
 
 from . import measure
 from .workloads import DEVICE

@@ -10,7 +10,7 @@ from statistics import median
 import pytest
 import torch
 
-from fused_head.profile.memory import with_peak
+from fused_head.profile.peak import with_peak
 
 from . import measure
 from .contenders import floors

@@ -2,11 +2,10 @@
 
 from .engine import Head
 from .integrations.transformers import attach, detach
-from .loss import PolicyLoss
-from .registry import objective
+from .losses import Tokens, objective
+from .policy_loss import PolicyLoss
 from .stats import token_stats
 from .step import LogicalStep
-from .tokens import Tokens
 
 __version__ = "0.1.0"
 __all__ = ["Head", "LogicalStep", "PolicyLoss", "Tokens", "attach", "detach", "objective", "token_stats"]

@@ -3,13 +3,11 @@
 import torch
 from torch import Tensor
 
-from .boundaries import Boundaries
-from .engine import Forecast, Settings, Stats
-from .engine.checks import check_flag
-from .heads import HeadLike
-from .layout import Layout
+from . import engine
+from .engine import EngineOptions, GradPrediction
+from .inputs import Arguments, Batch, Boundaries, HeadLike
 from .output import TokenStats
-from .scoring import Scorer
+from .utils.checks import by_name, check_flag
 
 
 @torch.compiler.disable
@@ -38,24 +36,10 @@ def token_stats(
     """
     check_flag("entropy", entropy)
     check_flag("full_logps", full_logps)
-    scorer = Scorer(
-        hidden,
-        head,
-        token_ids,
-        mask=mask,
-        cu_seqlens=cu_seqlens,
-        segment_ids=segment_ids,
-        temperature=temperature,
-        support_ids=support_ids,
-        settings=Settings(top_k, top_p, chunk_size, max_workspace, backend),
-    )
-    return restored(scorer.layout, scorer.stats(Forecast(), full_logps), entropy, full_logps)
-
-
-def restored(layout: Layout, stats: Stats, entropy: bool, full_logps: bool = False) -> TokenStats:
-    full = stats.logps if stats.full_logps is None else stats.full_logps
+    batch = Batch(by_name(Arguments, locals()), by_name(EngineOptions, locals()))
+    stats, unflatten = engine.run(batch.problem, GradPrediction(), full_logps).stats, batch.layout.unflatten
     return TokenStats(
-        layout.restore(stats.logps),
-        layout.restore(stats.entropy) if entropy and stats.entropy is not None else None,
-        layout.restore(full) if full_logps else None,
+        logps=unflatten(stats.logps),
+        entropy=unflatten(stats.entropy) if entropy and stats.entropy is not None else None,
+        full_logps=unflatten(stats.logps if stats.full_logps is None else stats.full_logps) if full_logps else None,
     )

@@ -8,13 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import grouping, metrics
-from .boundaries import Boundaries
-from .engine.checks import check_flag, check_number, check_tensor
-from .engine.ranks import from_every_rank
-from .layout import IGNORED_ID, Layout
-from .normalizers import Counts
+from .inputs import IGNORED_ID, Boundaries, Layout
+from .inputs.micro_batches import plan_micro_batches
+from .losses import metrics
+from .losses.advantages import group_advantages
+from .losses.normalizers import Counts
 from .output import LossOutput
+from .utils.checks import check_flag, check_number, check_tensor
+from .utils.ranks import from_every_rank
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class LogicalStep:
 
         Samples with the same prompt id stay together. With `padded`, each sample costs its micro-batch's longest.
         """
-        return grouping.plan(lengths, max_tokens, prompt_ids, padded)
+        return plan_micro_batches(lengths, max_tokens, prompt_ids, padded)
 
     @staticmethod
     def group_advantages(
@@ -126,14 +127,15 @@ class LogicalStep:
 
         A prompt's samples may lie in any order, and on any rank of `group`.
         """
-        return grouping.advantages(rewards, prompt_ids, scale, eps, group)
+        return group_advantages(rewards, prompt_ids, scale, eps, group)
 
 
-def counts_for(layout: Layout, step: LogicalStep | None, needs_sequences: bool, local: bool = False) -> Counts:
-    """A call's denominators. A `local` mean is one of the step's pieces, which count alike."""
-    tokens, sequences = sum(layout.sequences.totals), len(layout.sequences.totals)
+def counts_for(layout: Layout, step: LogicalStep | None, needs_sequences: bool) -> Counts:
+    """A call's denominators, once the step is seen to hold it."""
+    own = layout.sequences
+    tokens, sequences = own.num_tokens if own.group is None else sum(own.totals), len(own.totals)
     if step is None:
-        return Counts(max(tokens, 1), max(sequences, 1))
+        return Counts(max(tokens, 1), max(sequences, 1), max(tokens, 1))
     if not isinstance(step, LogicalStep):
         raise TypeError(f"step must be a LogicalStep, but is a {type(step).__name__}; use LogicalStep.from_masks.")
     if step.num_sequences is None and (needs_sequences or layout.has_sequences):
@@ -144,19 +146,14 @@ def counts_for(layout: Layout, step: LogicalStep | None, needs_sequences: bool, 
             f"step counts {step.num_tokens} tokens and {step_sequences} sequences, but this micro-batch alone has "
             f"{tokens} and {sequences}; build the step from the masks of all its micro-batches."
         )
-    counted = {count for size, count in step._masks if size == layout.shape.numel()}
-    if (
-        layout.has_ignored_ids
-        and counted
-        and layout.count not in counted
-        and layout.sequences.group is None
-        and (layout.unmasked in counted or len(step._masks) == 1)
-    ):
+    counted = {count for size, count in step._masks if size == layout.shape.numel() and own.group is None}
+    is_this_mask = layout.unmasked in counted or len(step._masks) == len(counted) == 1
+    if is_this_mask and layout.has_ignored_ids and layout.count not in counted:
         raise ValueError(
             f"step's mask counts tokens whose id is {IGNORED_ID}, and only {layout.count} of this micro-batch are "
             f"live; give LogicalStep.from_masks `mask & (token_ids != {IGNORED_ID})`."
         )
-    return Counts(max(tokens, 1) * step._pieces if local else max(step.num_tokens, 1), max(step_sequences, 1))
+    return Counts(max(step.num_tokens, 1), max(step_sequences, 1), max(tokens, 1) * step._pieces)
 
 
 def _one_each(name: str, values: Sequence[Any] | None, masks: Sequence[Tensor]) -> Sequence[Any]:
@@ -169,4 +166,4 @@ def _layout(mask: Tensor, cu_seqlens: Boundaries | None, segment_ids: Tensor | N
     check_tensor("Each of masks", mask)
     if mask.dim() not in (1, 2):
         raise ValueError(f"Each of masks must be (B, T) or (N,), but one has shape {tuple(mask.shape)}.")
-    return Layout(torch.zeros_like(mask, dtype=torch.long), mask, cu_seqlens, segment_ids)
+    return Layout(torch.zeros_like(mask, dtype=torch.long), mask=mask, cu_seqlens=cu_seqlens, segment_ids=segment_ids)

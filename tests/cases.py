@@ -1,7 +1,7 @@
 """A batch to test on, ways to run it through the package and the oracle, and the comparison of the two."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -75,29 +75,30 @@ def make_case(dtype=torch.float32, shape=(4, 9), width=40, vocabulary=300, sprea
 
 def results(loss, leaves, /, **values):
     gradients = torch.autograd.grad(loss, [leaf for leaf in leaves if leaf is not None])
-    values = {name: value.detach() for name, value in values.items() if value is not None}
+    # An output that is None fails here.
+    values = {name: value.detach() for name, value in values.items()}
     return values | dict(zip(GRADIENTS, gradients, strict=False))
 
 
-def probe_loss(case, slopes, stats):
-    """A loss with a different slope at each token, for the outputs that `slopes` names."""
-    return sum((stats[name] * case.noise(len(name))).sum() for name in slopes)
+def probe_loss(case, outputs, stats):
+    """A loss with a different gradient at each token, for the outputs that `outputs` names."""
+    return sum((stats[name] * case.noise(len(name))).sum() for name in outputs)
 
 
-def our_stats(case, slopes=("logps",), **options):
+def our_stats(case, outputs=("logps",), **options):
     hidden, weight, bias = leaves = case.leaves()
     head = Head(weight, bias=bias, **case.transform)
     options = {"mask": case.mask, "temperature": case.temperature, "full_logps": True} | options
     stats = vars(token_stats(hidden, head, case.ids, **options))
-    return results(probe_loss(case, slopes, stats), leaves, **stats)
+    return results(probe_loss(case, outputs, stats), leaves, **stats)
 
 
-def dense_stats(case, dtype, slopes=("logps",), **options):
+def dense_stats(case, dtype, outputs=("logps",), **options):
     leaves = case.leaves(dtype)
     truncation = {name: options.get(name) for name in TRUNCATION}
     values = dense.stats(case.logits(leaves), case.ids, case.mask, **truncation)
     stats = dict(zip(("logps", "entropy", "full_logps"), values, strict=True))
-    return results(probe_loss(case, slopes, stats), leaves, **stats)
+    return results(probe_loss(case, outputs, stats), leaves, **stats)
 
 
 def our_loss(case, kind, inputs, scale=1.0, **options):
@@ -105,7 +106,8 @@ def our_loss(case, kind, inputs, scale=1.0, **options):
     head = Head(weight, bias=bias, **case.transform)
     inputs = {"mask": case.mask, "temperature": case.temperature} | inputs
     out = PolicyLoss(kind, **options)(hidden, head, case.ids, **inputs)
-    return results(out.loss * scale, leaves, loss=out.loss, logps=out.logps, entropy=out.entropy)
+    entropy = {} if options.get("metrics") == "none" else {"entropy": out.entropy}
+    return results(out.loss * scale, leaves, loss=out.loss, logps=out.logps, **entropy)
 
 
 def dense_loss(case, dtype, kind, inputs, scale=1.0, **options):
@@ -120,35 +122,50 @@ def relative_error(found, exact):
     return float((found.double() - exact).norm() / exact.norm().clamp(min=1e-300))
 
 
+# An error may be this many times dense PyTorch's own, or this many machine epsilons, since dense PyTorch can be lucky
+# on a small problem. In 16 bits we round three times. In 32 and 64 the error is that of the logits, whose sums run in
+# another order; in 64 the oracle is as far from the truth as we are.
+TOLERANCES = {
+    torch.bfloat16: dict(times_dense=1.25, epsilons=0.75),
+    torch.float16: dict(times_dense=1.25, epsilons=0.75),
+    torch.float32: dict(times_dense=4, epsilons=16),
+    torch.float64: dict(times_dense=8, epsilons=16),
+}
+
+
+def size_of(name, exact):
+    """What an epsilon is relative to. The loss and the entropy are differences of terms the size of a log-prob."""
+    terms = {"loss": lambda: exact["logps"].abs().max(), "entropy": lambda: exact["logps"].norm() / 8}
+    return max(exact[name].norm(), terms[name]()) if name in terms else exact[name].norm()
+
+
+def dense_error(name, exact, runs, dtype):
+    """The worst of dense PyTorch's L2 errors. That in float64 is float32's, scaled by the two precisions."""
+    measured = torch.float32 if dtype == torch.float64 else dtype
+    error = max((run[name].double() - exact[name]).norm() for run in runs(measured))
+    return error * torch.finfo(dtype).eps / torch.finfo(measured).eps
+
+
 def assert_matches(ours, oracle, dtype, twins=()):
-    """Hold `ours` to dense PyTorch's own error against float64. `oracle` runs it in a given dtype.
+    """Hold `ours` to TOLERANCES against float64. `oracle` runs dense PyTorch in a given dtype, and so do `twins`.
 
     Values must be as good as float32's whatever the inputs, and gradients as good as those of the inputs' dtype.
-    `twins` are oracles that round differently: one run's error can be a small part of dense PyTorch's usual error.
     """
-    exact = oracle(torch.float64)
-    plain = {each: [run(each) for run in (oracle, *twins)] for each in {dtype, torch.float32} - {torch.float64}}
+    exact, runs = oracle(torch.float64), cache(lambda each: [run(each) for run in (oracle, *twins)])
+    assert ours
     for name, found in ours.items():
         within = dtype if name.startswith("d_") else torch.promote_types(dtype, torch.float32)
-        # In float64 the oracle's own error is its error in float32, scaled by the two precisions.
-        eps, seen = torch.finfo(within).eps, within if within in plain else torch.float32
-        own = max(relative_error(run[name], exact[name]) for run in plain[seen]) * eps / torch.finfo(seen).eps
-        # Dense PyTorch can be lucky on so small a problem. In 16 bits we round three times, and in 32 or 64 the
-        # errors are those of the logits, whose sums run in another order.
-        bound = max(1.25 * own, 0.75 * eps) if within.itemsize == 2 else 4 * max(own, 4 * eps)
-        # There, what we are compared with is as far from the truth as we may be.
-        bound *= 1 + (within == torch.float64)
-        if name in ("loss", "entropy"):
-            # These are differences of terms the size of a log-prob, and may be near 0 themselves.
-            terms = 16 * exact["logps"].abs().max() if name == "loss" else 2 * exact["logps"].norm()
-            bound = max(bound, eps * float(terms / exact[name].norm().clamp(min=1e-300)))
-        error = relative_error(found, exact[name])
+        bound = max(
+            TOLERANCES[within]["times_dense"] * dense_error(name, exact, runs, within),
+            TOLERANCES[within]["epsilons"] * torch.finfo(within).eps * size_of(name, exact),
+        )
+        error = (found.double() - exact[name]).norm()
         assert found.shape == exact[name].shape and error <= bound, f"{name}: error {error:.2e}, bound {bound:.2e}"
 
 
-def check_stats(case, slopes=("logps",), **options):
-    ours = our_stats(case, slopes, **options)
-    assert_matches(ours, lambda dtype: dense_stats(case, dtype, slopes, **options), case.hidden.dtype)
+def check_stats(case, outputs=("logps",), **options):
+    ours = our_stats(case, outputs, **options)
+    assert_matches(ours, lambda dtype: dense_stats(case, dtype, outputs, **options), case.hidden.dtype)
     return ours
 
 

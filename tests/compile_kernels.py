@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
 from fused_head import Head, PolicyLoss, token_stats
-from fused_head.engine import tiling, triton_backend
+from fused_head.engine import problem, tiling
 
 
 def compile_only(architecture):
@@ -33,8 +33,7 @@ def compile_only(architecture):
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
     triton.JITFunction.run = warm_up
-    triton_backend.TritonBackend.check = lambda *_: None
-    triton_backend.launch_shape = lambda _, *head: (tiling.tiling_for(divmod(architecture, 10), *head), 100)
+    problem.tiling_on = lambda _, *head: tiling.tiling_for(divmod(architecture, 10), *head)
     return kernels
 
 

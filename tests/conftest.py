@@ -1,5 +1,4 @@
 import os
-import zlib
 
 import pytest
 import torch
@@ -10,7 +9,14 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-from fused_head.engine import tiling
+from fused_head.engine import problem, tiling
+
+# The first matmul's tiles: this card's for a wide head and for a narrow one, and that of cards before Hopper.
+TILES = {
+    "wide": lambda device, dtype: tiling.tiling_on(device, dtype, 4096),
+    "narrow": lambda device, dtype: tiling.tiling_on(device, dtype, 64),
+    "sm_80": lambda _, dtype: tiling.tiling_for((8, 0), dtype, 4096),
+}
 
 
 def pytest_runtest_setup(item):
@@ -18,11 +24,21 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
-@pytest.fixture(params=["torch", "triton"])
-def backend(request):
-    if request.param == "triton":
+def pytest_generate_tests(metafunc):
+    """A test that takes `backend` runs on torch and on the wide tile. Under `every_tile` it runs on the others too."""
+    if "backend" in metafunc.fixturenames:
+        tiles = TILES if metafunc.definition.get_closest_marker("every_tile") else ["wide"]
+        torch_too = [] if metafunc.definition.get_closest_marker("triton_only") else ["torch"]
+        metafunc.parametrize("backend", [*torch_too, *(f"triton {tile}" for tile in tiles)], indirect=True)
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    name, _, tile = request.param.partition(" ")
+    if tile:
         pytest.importorskip("triton")
-    return request.param
+        monkeypatch.setattr(problem, "tiling_on", lambda device, dtype, _: TILES[tile](device, dtype))
+    return name
 
 
 @pytest.fixture(autouse=True)
@@ -35,11 +51,3 @@ def poisoned_buffers(monkeypatch):
         return buffer.fill_(torch.nan) if buffer.is_floating_point() else buffer
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
-
-
-@pytest.fixture(autouse=True)
-def either_tile(request, monkeypatch):
-    """Nearly all test heads are narrow, so every other test gives them the tile of a wide one."""
-    if request.node.get_closest_marker("wide") or zlib.crc32(request.node.name.encode()) % 2:
-        monkeypatch.setattr(tiling, "NARROW", 0)
-    tiling.launch_shape.cache_clear()

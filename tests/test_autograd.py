@@ -28,7 +28,11 @@ def check(found, scale=1.0):
 @pytest.mark.parametrize("upstream", ["0 and 1", "stride 0", "stride 2"])
 def test_any_upstream_gradient(backend, chunk_size, upstream):
     noise = CASE.noise(1, (2, 16))
-    slopes = {"0 and 1": (noise[:, :8] > 0).float(), "stride 0": noise[0, 0].expand(2, 8), "stride 2": noise[:, ::2]}
+    grad_outputs = {
+        "0 and 1": (noise[:, :8] > 0).float(),
+        "stride 0": noise[0, 0].expand(2, 8),
+        "stride 2": noise[:, ::2],
+    }
 
     def run(dtype=None):
         leaves = CASE.leaves(dtype)[:2]
@@ -36,7 +40,9 @@ def test_any_upstream_gradient(backend, chunk_size, upstream):
             logps = token_stats(*leaves, CASE.ids, backend=backend, chunk_size=chunk_size).logps
         else:
             logps = dense.stats(CASE.logits(leaves), CASE.ids, CASE.mask | True)[0]
-        return dict(zip(("d_hidden", "d_weight"), torch.autograd.grad(logps, leaves, slopes[upstream]), strict=True))
+        return dict(
+            zip(("d_hidden", "d_weight"), torch.autograd.grad(logps, leaves, grad_outputs[upstream]), strict=True)
+        )
 
     assert_matches(run(), run, torch.float32)
 
@@ -87,7 +93,7 @@ def test_a_term_beside_the_loss_warns_and_is_right(backend, output, weight):
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 2.0**-80), (torch.float64, 2.0**-800)], ids=str)
-def test_the_forecast_hits_on_slopes_whose_squares_underflow(dtype, scale):
+def test_a_prediction_holds_for_gradients_whose_squares_underflow(dtype, scale):
     case = make_case(dtype, shape=(2, 8), vocabulary=50)
     advantages = INPUTS["advantages"].to(dtype)
     small, plain = (our_loss(case, "grpo", dict(advantages=advantages * each), chunk_size=8) for each in (scale, 1))

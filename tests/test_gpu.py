@@ -1,13 +1,14 @@
 """What only a GPU shows: huge indices, streams, leaks, running out of memory, and waiting for the device."""
 
+import contextlib
 import gc
 import warnings
 
 import pytest
 import torch
 
-from fused_head import PolicyLoss, token_stats
-from fused_head.profile.memory import with_peak
+from fused_head import LogicalStep, PolicyLoss, token_stats
+from fused_head.profile.peak import with_peak
 
 from .cases import assert_same_bits, check_loss, check_stats, make_case, our_loss, relative_error
 
@@ -37,7 +38,7 @@ def test_joined_chunks_add_at_most_the_weight_s_gradient_to_the_peak(options):
 
 
 @pytest.mark.parametrize("chunk_size", [None, 1024])
-def test_slabs_in_the_memory_of_the_weight_s_gradient(chunk_size):
+def test_vocab_chunks_in_the_memory_of_the_weight_s_gradient(chunk_size):
     check_stats(
         make_case(torch.bfloat16, (4, 600), width=512, vocabulary=40_001), chunk_size=chunk_size, max_workspace=2**25
     )
@@ -157,3 +158,15 @@ def test_neither_metrics_nor_chunks_add_a_wait_for_the_device():
         return sum("called a synchronizing" in str(each.message) for each in caught)
 
     assert 0 < waits(metrics="none", chunk_size=20) == waits(metrics="basic", chunk_size=9) <= 3
+
+
+def test_objects_are_gathered_on_the_tensors_gpu(monkeypatch):
+    """With one GPU the current device is always right, so this watches which one is asked for."""
+    asked = []
+    monkeypatch.setattr(torch.cuda, "device", lambda device: asked.append(device) or contextlib.nullcontext())
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda group: 1)
+    monkeypatch.setattr(torch.distributed, "all_gather_object", lambda *_, **__: None)
+    ones, group = torch.ones(2, device="cuda:0"), object()
+    LogicalStep.from_masks([ones], group=group)
+    LogicalStep.group_advantages(ones, [0, 0], group=group)
+    assert asked == [ones.device] * 2

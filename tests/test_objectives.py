@@ -108,11 +108,11 @@ def test_advantages_for_each_token(kind):
 
 
 @pytest.mark.parametrize("kind", ["grpo", "gspo", "vespo", "gmpo"])
-@pytest.mark.parametrize("idle", [[0, 3], range(6)], ids=["some", "all"])
+@pytest.mark.parametrize("zeros", [[0, 3], range(6)], ids=["some", "all"])
 @pytest.mark.parametrize("chunk_size", [None, 4, 18])
-def test_sequences_without_an_advantage(kind, idle, chunk_size):
+def test_sequences_without_an_advantage(kind, zeros, chunk_size):
     inputs = CASE.rollout("old")
-    inputs["advantages"][list(idle)] = 0
+    inputs["advantages"][list(zeros)] = 0
     check_loss(CASE, kind, inputs, chunk_size=chunk_size)
 
 

@@ -1,6 +1,8 @@
 """Options that are assigned, or that share a name, take effect or raise."""
 
 import copy
+import pickle
+import re
 
 import pytest
 import torch
@@ -73,3 +75,14 @@ def test_an_objective_s_option_that_clashes_is_refused(option):
     torch.testing.assert_close(
         our_loss(CASE, clashing, INPUTS)["loss"], 2 * our_loss(CASE, "reinforce", INPUTS)["loss"]
     )
+
+
+@pytest.mark.parametrize("loss_type", ["dapo", "clashing", clashing], ids=["built in", "by name", "itself"])
+def test_a_pickled_loss_holds_only_its_arguments(loss_type):
+    loss_fn = PolicyLoss(loss_type, entropy_coef=0.1).eval()
+    loss_fn.chunk_size, loss_fn.note = 10, "kept"
+    stored = pickle.dumps(loss_fn)
+    assert re.findall(rb"fused_head[a-z_.]*", stored) == [b"fused_head.policy_loss"]
+    opened = pickle.loads(stored)
+    assert (repr(opened), opened.training, opened.note) == (repr(loss_fn), False, "kept")
+    assert_same_bits(run(opened), run(loss_fn))

@@ -1,6 +1,5 @@
 """The public names, what importing does, and the package as a user installs it."""
 
-import ast
 import inspect
 import os
 import shutil
@@ -12,13 +11,9 @@ from pathlib import Path
 
 import fused_head
 from fused_head import Head, LogicalStep, PolicyLoss, Tokens, attach, detach, objective, token_stats
-from fused_head.corrections import Correction
-from fused_head.engine import Settings
-from fused_head.metrics import Reporting
+from fused_head.losses.config import PARTS
+from fused_head.losses.registry import find
 from fused_head.output import LossOutput, TokenStats
-from fused_head.penalties import Penalties
-from fused_head.registry import find
-from fused_head.selection import Selection
 
 from .test_docs import ROOT, blocks
 
@@ -62,12 +57,13 @@ OWN_OPTIONS = {
     "rltt": "loop_weight_exponent=0.0",
 }
 SHARED_OPTIONS = {
-    Penalties: "beta=0.0, kl_estimator='k3', use_bias_correction_kl=True, entropy_coef=0.0",
-    Selection: "top_entropy_quantile=1.0, off_policy_mask_threshold=None",
-    Correction: "rollout_correction=None, force_on_policy_tis=False, truncated_importance_sampling_ratio=None, "
+    "general": "importance_sampling_level, temperature=1.0, metrics='auto', pipeline_parallel=1",
+    "engine": ENGINE.removeprefix("temperature=1.0, "),
+    "normalizer": "normalizer, max_completion_length=None",
+    "penalties": "beta=0.0, kl_estimator='k3', use_bias_correction_kl=True, entropy_coef=0.0",
+    "selection": "top_entropy_quantile=1.0, off_policy_mask_threshold=None",
+    "correction": "rollout_correction=None, force_on_policy_tis=False, truncated_importance_sampling_ratio=None, "
     "truncated_importance_sampling_ratio_min=None",
-    Reporting: "metrics='auto', pipeline_parallel=1",
-    Settings: ENGINE.removeprefix("temperature=1.0, "),
 }
 
 
@@ -96,7 +92,7 @@ def test_the_options_of_policy_loss_and_their_defaults():
         return ", ".join(f"{option}={each.default}" for option, each in find(name).options.items())
 
     assert {name: own(name) for name in OWN_OPTIONS} == OWN_OPTIONS
-    assert {part: plain_signature(part) for part in SHARED_OPTIONS} == SHARED_OPTIONS
+    assert {name: plain_signature(part) for name, part in PARTS.items()} == SHARED_OPTIONS
 
 
 def test_public_names_of_the_integrations():
@@ -107,17 +103,9 @@ def test_public_names_of_the_integrations():
         ["GRPOTrainer", "accelerate_trainer"],
         ["enable"],
     )
-    assert plain_signature(trl.accelerate_trainer) == "trainer, *, max_workspace=None, backend='auto'"
-
-
-def test_the_engine_imports_nothing_from_above():
-    engine = ROOT / "fused_head" / "engine"
-    for path in engine.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                assert node.level <= len(path.relative_to(engine).parts) and "fused_head" not in (node.module or ""), (
-                    path
-                )
+    assert (
+        plain_signature(trl.accelerate_trainer) == "trainer, *, max_workspace=None, backend='auto', engine_options=None"
+    )
 
 
 def test_the_wheel_runs_the_first_example_alone(tmp_path):

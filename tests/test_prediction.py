@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fused_head import PolicyLoss, objective
-from fused_head.profile.memory import with_peak
+from fused_head.profile.peak import with_peak
 
 from . import dense
 from .cases import DEVICE, assert_matches, assert_same_bits, check_loss, make_case, our_loss, results

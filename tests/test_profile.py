@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import pytest
 
@@ -14,6 +15,8 @@ def test_the_profile_splits_the_peak(tmp_path, capsys):
     out, progress = capsys.readouterr()
     ours, full = ([float(each.replace(",", "")) for each in line.split()[-3:]] for line in out.splitlines()[-2:])
     assert ours[1] == full[1] == (2048 + 8192) * 128 * 4 / 2**20 and "round 1" in progress
+    assert "Schedule: EARLY_HIDDEN_GRAD (form dX" in out and "because the tokens fit in one chunk" in out
+    assert ours[2] <= float(re.search(r"workspace of at most ([\d.]+) MiB", out)[1])
     assert ours[0] == pytest.approx(ours[1] + ours[2], abs=0.11) and ours[0] < full[0]
 
 

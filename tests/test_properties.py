@@ -43,7 +43,7 @@ CHUNKS = st.none() | st.integers(5, 30)
     case=cases([torch.float64], widths=[5, 16, 70]),
     kind=st.sampled_from(KINDS),
     off_policy=st.booleans(),
-    idle=st.booleans(),
+    zeros=st.booleans(),
     chunk_size=CHUNKS,
     options=some(
         normalizer=["token_mean", "sequence_mean", "sequence_sum", "sum"],
@@ -58,9 +58,9 @@ CHUNKS = st.none() | st.integers(5, 30)
         top_p=[0.9],
     ),
 )
-def test_any_recipe(case, kind, off_policy, idle, chunk_size, options):
+def test_any_recipe(case, kind, off_policy, zeros, chunk_size, options):
     inputs = case.rollout("ref", "gen", *["old"] * off_policy)
-    inputs["advantages"][0] *= not idle
+    inputs["advantages"][0] *= not zeros
     if kind == "kl_cov":
         # Among covariances that tie, any pick is right. Equal advantages allow a tie, and two tokens always make one.
         assume(case.mask.sum() > 2)
@@ -71,13 +71,13 @@ def test_any_recipe(case, kind, off_policy, idle, chunk_size, options):
 @quick(25)
 @given(
     case=cases(DTYPES, widths=[5, 16, 70, 1030]),
-    slopes=st.sampled_from([("logps",), ("entropy",), ("logps", "entropy")]),
+    outputs=st.sampled_from([("logps",), ("entropy",), ("logps", "entropy")]),
     chunk_size=CHUNKS,
     through_loss=st.booleans(),
 )
-def test_any_head_on_each_back_end(backend, case, slopes, chunk_size, through_loss):
+def test_any_head_on_each_back_end(backend, case, outputs, chunk_size, through_loss):
     if through_loss:
-        options = dict(entropy_coef=0.2 * ("entropy" in slopes), backend=backend, chunk_size=chunk_size)
+        options = dict(entropy_coef=0.2 * ("entropy" in outputs), backend=backend, chunk_size=chunk_size)
         check_loss(case, "sapo", case.rollout("old"), **options)
     else:
-        check_stats(case, slopes, backend=backend, chunk_size=chunk_size)
+        check_stats(case, outputs, backend=backend, chunk_size=chunk_size)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from fused_head import Head, PolicyLoss, token_stats
-from fused_head.engine.torch_backend import TorchBackend
-from fused_head.profile.memory import with_peak
+from fused_head.engine.backends.torch_backend import TorchBackend
+from fused_head.profile.peak import with_peak
 
 from .cases import DEVICE, assert_matches, check_loss, check_stats, dense_loss, make_case, our_loss
 
@@ -20,7 +20,7 @@ VECTORS = 100
 def matmuls(backend, monkeypatch):
     """The sizes of the products that the back end forms."""
     if backend == "triton":
-        from fused_head.engine.triton_backend import TritonBackend
+        from fused_head.engine.backends.triton_backend import TritonBackend
     kind, name = (TritonBackend, "_score") if backend == "triton" else (TorchBackend, "_scores")
     sizes, score, matmul = [], getattr(kind, name), kind.matmul
 
@@ -50,7 +50,7 @@ def matmuls(backend, monkeypatch):
         ("kl_cov", ("old",), dict(frozen="weight"), 2),
         ("grpo", (), dict(frozen="hidden"), 2),
         ("grpo", (), dict(frozen="both"), 1),
-        ("grpo", (), dict(idle=True), 2),
+        ("grpo", (), dict(zeros=True), 2),
     ],
     ids=str,
 )
@@ -60,7 +60,7 @@ def test_matmuls_for_each_live_token(backend, matmuls, kind, given, options, cou
     hidden = case.hidden.requires_grad_(frozen in (None, "weight"))
     weight = case.weight.requires_grad_(frozen in (None, "hidden"))
     inputs = case.but(mask=mask).rollout(*given)
-    if options.pop("idle", False):
+    if options.pop("zeros", False):
         inputs["advantages"][::2] = 0
     loss = PolicyLoss(kind, backend=backend, **options)(hidden, weight, case.ids, mask=mask, **inputs).loss
     if frozen != "both":
@@ -69,7 +69,7 @@ def test_matmuls_for_each_live_token(backend, matmuls, kind, given, options, cou
 
 
 @pytest.mark.parametrize(
-    ("length", "idle", "options", "chunks"),
+    ("length", "zeros", "options", "chunks"),
     [
         (64, False, {}, 1),
         (64, False, dict(entropy_coef=0.1), 1),
@@ -80,17 +80,17 @@ def test_matmuls_for_each_live_token(backend, matmuls, kind, given, options, cou
     ],
     ids=str,
 )
-@pytest.mark.parametrize("backend", ["triton"], indirect=True)
-def test_two_default_chunks_are_joined(backend, matmuls, monkeypatch, length, idle, options, chunks):
-    monkeypatch.setattr("fused_head.engine.triton_backend.TritonBackend.chunk_rows", 128)
+@pytest.mark.triton_only
+def test_two_default_chunks_are_joined(backend, matmuls, monkeypatch, length, zeros, options, chunks):
+    monkeypatch.setattr("fused_head.engine.plan.default_chunk_rows", lambda *_: 128)
     case = make_case(torch.bfloat16, shape=(4, length), width=64, vocabulary=50)
     case = case.but(mask=torch.ones_like(case.mask))
     inputs = case.rollout("old")
-    if idle:
+    if zeros:
         inputs["advantages"][::2] = 0
     check_loss(case, "sapo", inputs, scale=3.0, backend=backend, **options)
     # Each chunk has three matmuls, and the rows without an advantage have one for each chunk of theirs.
-    assert len(matmuls) == 3 * chunks + 2 * idle
+    assert len(matmuls) == 3 * chunks + 2 * zeros
 
 
 def workspace(case, kind="grpo", frozen=False, support=False, **options):

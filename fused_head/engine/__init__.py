@@ -1,25 +1,25 @@
-"""Per-token statistics of a head's softmax, and their gradients. Nothing here knows an objective."""
+"""Per-token statistics of a head's softmax, and their gradients. Nothing here knows a loss."""
 
-from .autograd import head_stats, ranked_stats
-from .forecast import Forecast, Notice
 from .head import Head, LowRankHead
-from .problem import pose
-from .settings import Settings
+from .options import EngineOptions
+from .plan import Plan
+from .prediction import GradPrediction, WarnOnce
+from .problem import Problem, prepare_problem
+from .run import Result, run
 from .shards import Shard
 from .softmax import Stats
-from .support import beside_support, support_stats
 
 __all__ = [
-    "Forecast",
+    "EngineOptions",
+    "GradPrediction",
     "Head",
     "LowRankHead",
-    "Notice",
-    "Settings",
+    "Plan",
+    "Problem",
+    "Result",
     "Shard",
     "Stats",
-    "beside_support",
-    "head_stats",
-    "pose",
-    "ranked_stats",
-    "support_stats",
+    "WarnOnce",
+    "prepare_problem",
+    "run",
 ]

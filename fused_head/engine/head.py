@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .checks import check_number
-from .ranks import is_distributed
+from ..utils.checks import check_number
+from ..utils.ranks import is_distributed
 
 
 @dataclass(frozen=True, eq=False)

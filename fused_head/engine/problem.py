@@ -1,7 +1,7 @@
-"""What the engine is asked: a call's tensors, and the constants that go with them.
+"""What the engine is asked: a call's live rows and its head, as tensors and their `Spec`.
 
-The engine works on *scores* z: the matmul's result plus the bias, or, under a soft cap, the tanh of that.
-A row's logits are `gain * z`, so the logit scale, the cap's height and the temperature cost nothing per element.
+The engine works on *scores* z: the matmul's result plus the bias, or, under a soft cap, the tanh of that. A row's
+logits are `logit_multiplier * z`, so the logit scale, the cap's height and the temperature cost nothing per element.
 """
 
 import warnings
@@ -11,56 +11,85 @@ import torch
 from torch import Tensor
 
 from .head import Head, LowRankHead
-from .settings import Settings, Truncation
+from .options import EngineOptions
 from .shards import Shard
+from .spec import GradDtypes, Spec
+from .tiling import tiling_on
 
 
 class Inputs(NamedTuple):
-    """The matmul's weight is `frozen` and then `weight`, side by side. `ids` count from this rank's first row of it."""
+    """The matmul's weight is `frozen_weight` and then `weight`, side by side. `ids` count from this rank's slice."""
 
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
-    frozen: Tensor | None
+    frozen_weight: Tensor | None
     ids: Tensor
-    gain: Tensor
+    logit_multiplier: Tensor
+    support_ids: Tensor | None
 
 
-class Setup(NamedTuple):
-    dtype: torch.dtype  # what the matmuls' inputs are rounded to
-    steepness: float | None  # under a soft cap, the factor inside the tanh
-    settings: Settings
-    truncation: Truncation | None
-    shard: Shard
-    copied: int  # the bytes of the copies that were made for this call, which count as workspace
-    least: int = 0  # the workspace that the call's other pass needs
+class Problem(NamedTuple):
+    inputs: Inputs
+    spec: Spec
 
 
-def pose(
-    hidden: Tensor, head: Head, ids: Tensor, temperature: float | Tensor, settings: Settings, shard: Shard, copied: int
-) -> tuple[Inputs, Setup]:
-    """The problem of (n, H) rows that are all live, with valid `ids` and positive temperatures."""
-    dtype = torch.promote_types(hidden.dtype, head.weight.dtype)
-    if dtype != torch.float64 and torch.is_autocast_enabled(hidden.device.type):
-        dtype = torch.get_autocast_dtype(hidden.device.type)
-    _warn_of_reduced_precision(dtype, hidden.device)
-    truncation = settings.truncation(shard.vocabulary)
-    if truncation and shard.group is not None:
-        raise ValueError(
-            "top_k and top_p rank a whole row of logits, which no rank of a sharded head has; pass the sampler's "
-            "kept set as support_ids."
-        )
+def prepare_problem(
+    hidden: Tensor,
+    head: Head,
+    ids: Tensor,
+    *,
+    temperature: float | Tensor,
+    support_ids: Tensor | None,
+    options: EngineOptions,
+    shard: Shard,
+    copied_bytes: int,
+) -> Problem:
+    """From (n, H) rows that are all live, with valid ids and positive temperatures."""
+    dtype, device = torch.promote_types(hidden.dtype, head.weight.dtype), hidden.device
+    if dtype != torch.float64 and torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+    _warn_of_reduced_precision(dtype, device)
     height, sum_dtype = head.softcap or head.logit_scale, torch.promote_types(dtype, torch.float32)
     if isinstance(temperature, Tensor):
-        gain = height / temperature.to(sum_dtype)
+        multiplier = height / temperature.to(sum_dtype)
     else:
-        gain = ids.new_full(ids.shape, height / temperature, dtype=sum_dtype)
+        multiplier = ids.new_full(ids.shape, height / temperature, dtype=sum_dtype)
+
     weight, frozen = head.weight, None
     if isinstance(head, LowRankHead):
         hidden, frozen, weight = head.widened(hidden)
-        copied += 2 * hidden.nbytes + 3 * weight.nbytes
-    inputs = Inputs(hidden, weight, head.bias, frozen, shard.local(ids).contiguous(), gain)
-    return inputs, Setup(dtype, head.softcap and head.logit_scale / height, settings, truncation, shard, copied)
+        copied_bytes += 2 * hidden.nbytes + 3 * weight.nbytes
+    (rows, width), tracked = hidden.shape, torch.is_grad_enabled()
+    copied_rows = rows * needs_copy(hidden, dtype) + shard.widest * (frozen is not None or needs_copy(weight, dtype))
+    leaves = hidden, weight, head.bias
+    grads = GradDtypes(*(x.dtype if tracked and x is not None and x.requires_grad else None for x in leaves))
+    triton = options.backend == "triton" or (options.backend == "auto" and hidden.is_cuda and dtype != torch.float64)
+    spec = Spec(
+        rows=rows,
+        width=width,
+        trained_width=weight.shape[1],
+        shard=shard,
+        has_bias=head.bias is not None,
+        softcap_scale=head.softcap and head.logit_scale / height,
+        support_size=0 if support_ids is None else support_ids.shape[1],
+        dtype=dtype,
+        hidden_dtype=hidden.dtype,
+        # The ranks' parts of dX cancel, so they are added before they are rounded.
+        grads=grads._replace(hidden=sum_dtype) if grads.hidden and shard.group is not None else grads,
+        on_gpu=hidden.is_cuda,
+        tiling=tiling_on(device, dtype, width) if triton else None,
+        options=options,
+        copied_bytes=copied_bytes + copied_rows * (width + -width % 8) * dtype.itemsize,
+    )
+    inputs = Inputs(hidden, weight, head.bias, frozen, shard.local(ids).contiguous(), multiplier, support_ids)
+    return Problem(inputs, spec)
+
+
+def needs_copy(matrix: Tensor, dtype: torch.dtype) -> bool:
+    """Tensor descriptors and fast matmuls need contiguous rows that start on 16 bytes."""
+    width = matrix.shape[1]
+    return (matrix.dtype, matrix.stride(), width % 8, matrix.data_ptr() % 16) != (dtype, (width, 1), 0, 0)
 
 
 def _warn_of_reduced_precision(dtype: torch.dtype, device: torch.device) -> None:

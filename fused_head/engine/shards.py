@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..utils.ranks import stacked
 from .head import Head
-from .ranks import stacked
 from .softmax import Softmax
 
 
@@ -51,16 +51,16 @@ class Shard(NamedTuple):
         """The same, differentiable. Every rank holds the whole loss, so the gradient passes as it is."""
         return values if self.group is None else _Joined.apply(values, self)
 
-    def merged(self, own: Softmax, gain: Tensor) -> Softmax:
+    def merged(self, own: Softmax, multiplier: Tensor) -> Softmax:
         """The whole vocabulary's softmax, from each rank's."""
         if self.group is None:
             return own
         sums = torch.stack([own.base, own.peak, own.rest, own.moment])
         bases, peaks, rests, moments = stacked(sums, self.group).unbind(1)
         base = bases.amax(0)
-        drop = (gain * (bases - base)).clamp(min=-1e4)
+        drop = (multiplier * (bases - base)).clamp(min=-1e4)
         rest, moment = (drop.exp() * torch.stack([rests, moments + drop * rests])).sum(1)
-        return Softmax.from_sums(own.target, base, peaks.amax(0), rest, moment, gain)
+        return Softmax.from_sums(own.target, base, peaks.amax(0), rest, moment, multiplier)
 
 
 def _checksum(value: object) -> int:
@@ -73,5 +73,5 @@ class _Joined(torch.autograd.Function):
         return shard.sum(values.clone())
 
     @staticmethod
-    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, None]:
-        return slopes, None
+    def backward(ctx: Any, grad_outputs: Tensor) -> tuple[Tensor, None]:
+        return grad_outputs, None

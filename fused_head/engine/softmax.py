@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Stats(NamedTuple):
-    """The differentiable per-row outputs, or a loss's slopes with respect to them (None for no slope)."""
+    """The differentiable per-row outputs, or a loss's gradients with respect to them (None for no gradient)."""
 
     logps: Tensor
     entropy: Tensor | None = None
@@ -18,12 +18,12 @@ class Stats(NamedTuple):
         return Stats(self.logps[rows], *(None if each is None else each[rows] for each in self[1:]))
 
     @property
-    def logps_only(self) -> bool:
-        return self.entropy is None and self.full_logps is None
+    def has_others(self) -> bool:
+        return self.entropy is not None or self.full_logps is not None
 
 
 class Softmax(NamedTuple):
-    """Each row's softmax, in terms of u = gain * (z - base)."""
+    """Each row's softmax, in terms of u = multiplier * (z - base)."""
 
     target: Tensor  # the target's score
     base: Tensor  # the target's score too, unless exp(u) could then overflow
@@ -37,9 +37,9 @@ class Softmax(NamedTuple):
 
     @classmethod
     def from_sums(
-        cls, target: Tensor, base: Tensor, peak: Tensor, rest: Tensor, moment: Tensor, gain: Tensor
+        cls, target: Tensor, base: Tensor, peak: Tensor, rest: Tensor, moment: Tensor, multiplier: Tensor
     ) -> "Softmax":
-        own = gain * (target - base)
+        own = multiplier * (target - base)
         total = rest + own.exp()
         log_total = torch.where(own == 0, rest.log1p(), total.log())
         mean = (moment + own.exp() * own.nan_to_num(math.nan)) / total
@@ -47,25 +47,25 @@ class Softmax(NamedTuple):
 
 
 class Coefficients(NamedTuple):
-    """The gradient with respect to z: `exp(u) * (everywhere + kept * (inside + tilt * u))`, and `target` there."""
+    """The gradient with respect to z: `exp(u) * (full + is_kept * (kept + entropy * u))`, or `target` there."""
 
-    everywhere: Tensor
-    inside: Tensor
-    tilt: Tensor
+    full: Tensor
+    kept: Tensor
+    entropy: Tensor
     target: Tensor
 
 
-def coefficients(gain: Tensor, full: Softmax, truncated: Softmax | None, slopes: Stats) -> Coefficients:
-    softmax = truncated or full
-    inside = -slopes.logps / softmax.total
-    target = -inside * softmax.rest
-    everywhere = tilt = torch.zeros_like(inside)
-    if slopes.entropy is not None:
-        tilt = -slopes.entropy / softmax.total
-        inside = inside - tilt * softmax.mean
-        u = (gain * (softmax.target - softmax.base)).clamp(min=-1e30)
-        target = target + tilt * u.exp() * (u - softmax.mean)
-    if slopes.full_logps is not None:
-        everywhere = -slopes.full_logps / full.total
-        target = target - everywhere * full.rest
-    return Coefficients(*torch.stack([everywhere, inside, tilt, target]) * gain)
+def coefficients(multiplier: Tensor, whole: Softmax, truncated: Softmax | None, grad_outputs: Stats) -> Coefficients:
+    softmax = truncated or whole
+    kept = -grad_outputs.logps / softmax.total
+    target = -kept * softmax.rest
+    full = entropy = torch.zeros_like(kept)
+    if grad_outputs.entropy is not None:
+        entropy = -grad_outputs.entropy / softmax.total
+        kept = kept - entropy * softmax.mean
+        u = (multiplier * (softmax.target - softmax.base)).clamp(min=-1e30)
+        target = target + entropy * u.exp() * (u - softmax.mean)
+    if grad_outputs.full_logps is not None:
+        full = -grad_outputs.full_logps / whole.total
+        target = target - full * whole.rest
+    return Coefficients(*torch.stack([full, kept, entropy, target]) * multiplier)

@@ -1,4 +1,4 @@
-"""The matmul's tile for each kind of GPU. It never depends on the batch, so a row's bits do not either."""
+"""The pieces that each back end works in. A tile never depends on the batch, so a row's bits do not either."""
 
 from functools import cache
 from typing import NamedTuple
@@ -7,6 +7,10 @@ import torch
 
 # Up to this hidden size a tile's epilogue takes about as long as its matmul.
 NARROW = 1024
+# The torch back end's elementwise work and upcasts go a strip at a time, so that their temporaries stay small.
+STRIP_ELEMENTS = 2**20
+# Weight rows in one of its matmuls. Short sums also keep a long tail of small terms from being rounded away in dX.
+STRIP_COLUMNS = 2048
 
 
 class Tiling(NamedTuple):
@@ -15,7 +19,7 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
-    band: int = 16
+    band: int = 16  # how many rows of tiles are worked on together
     programs: int = 1  # on each multiprocessor
     tma: bool = True  # whether tiles move by tensor descriptors, which cards before Hopper only emulate, and slowly
 
@@ -34,10 +38,29 @@ def tiling_for(capability: tuple[int, int], dtype: torch.dtype, width: int) -> T
 
 
 @cache
-def launch_shape(device: torch.device, dtype: torch.dtype, width: int) -> tuple[Tiling, int]:
-    """The tiling and the number of persistent programs. The interpreter runs Hopper's tiling."""
-    if device.type != "cuda":
-        return tiling_for((9, 0), dtype, width), 2
-    card = torch.cuda.get_device_properties(device)
-    tiling = tiling_for((card.major, card.minor), dtype, width)
-    return tiling, tiling.programs * card.multi_processor_count
+def tiling_on(device: torch.device, dtype: torch.dtype, width: int) -> Tiling:
+    """Raises if the Triton back end cannot run there. Triton's interpreter runs Hopper's tiling."""
+    if dtype == torch.float64:
+        raise ValueError('backend="triton" has no float64; pass backend="torch".')
+    try:
+        from .kernels.common import INTERPRETED
+    except ModuleNotFoundError as error:
+        raise ImportError('The Triton back end needs Triton: install it, or pass backend="torch".') from error
+    if INTERPRETED:
+        return tiling_for((9, 0), dtype, width)
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        raise ValueError(
+            f"The Triton back end needs an NVIDIA GPU of compute capability 8.0 or more, which {device} is not; "
+            'pass backend="torch".'
+        )
+    return tiling_for(torch.cuda.get_device_capability(device), dtype, width)
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+
+def cdiv(count: int, size: int) -> int:
+    """Triton's own is a kernel function, and many times slower to call."""
+    return -(-count // size)

@@ -1,1 +1,1 @@
-"""Adapters for other libraries. Importing this package loads none of them."""
+"""Adapters for other frameworks. They use only the public API, `fused_head.hooks` and `fused_head.utils`."""

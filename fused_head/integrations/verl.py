@@ -15,8 +15,9 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Partial
 
 from .. import Head, token_stats
-from ..engine.checks import check_choice
-from .hosts import checked_engine_options, find_hook, missing_hook
+from ..hooks import checked_engine_options
+from ..utils.checks import check_choice
+from .frameworks import find_hook, missing_hook
 
 __all__ = ["enable"]
 

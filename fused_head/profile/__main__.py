@@ -1,18 +1,22 @@
 """Time and memory of one training step of the head, forward and backward, on random data of your shape."""
 
 import argparse
+import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from ..engine.checks import check_count, check_number
-from ..integrations.hosts import find_hook
-from ..registry import find
+from ..engine import Plan
+from ..integrations.frameworks import find_hook
+from ..losses.registry import find
+from ..utils.checks import check_count, check_number
 from .steps import Batch, Shape, Step, measure
 
+logger = logging.getLogger("fused_head")
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 LINE = "{:<13}{:>12}{:>12}{:>15}{:>15}"
 
@@ -33,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--sequences", type=_count, default=8, help="how many the tokens make (default: 8)")
     add("--loss-type", default="grpo", help="default: grpo")
     add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, float32 on the CPU")
-    add("--max-workspace", type=_count, metavar="MIB", help="a budget, in MiB")
+    add("--max-workspace", type=_count, metavar="MIB", help="a budget in MiB, where max_workspace takes bytes")
     add("--timeline", type=Path, metavar="FILE", help="save a snapshot for pytorch.org/memory_viz; needs a GPU")
     return parser
 
@@ -78,6 +82,25 @@ def _row(name: str, make: Callable[[], Step], device: str) -> str:
     )
 
 
+@contextmanager
+def _plans(shape: Shape) -> Iterator[list[Plan]]:
+    """The plans that the engine logs meanwhile. It does so before it allocates, so one that cannot fit is stopped."""
+    plans, level = list[Plan](), logger.level
+
+    def keep(record: logging.LogRecord) -> bool:
+        plans.append(vars(record)["plan"])
+        shape.require(plans[-1].workspace)
+        return False
+
+    logger.setLevel(logging.DEBUG)
+    logger.addFilter(keep)
+    try:
+        yield plans
+    finally:
+        logger.removeFilter(keep)
+        logger.setLevel(level)
+
+
 def _profile(options: argparse.Namespace) -> None:
     find(options.loss_type)
     shape = _shape(options)
@@ -88,12 +111,16 @@ def _profile(options: argparse.Namespace) -> None:
         fused()()
         torch.cuda.memory._dump_snapshot(str(options.timeline))
         torch.cuda.memory._record_memory_history(None)
-    rows = [_row("fused_head", fused, shape.device), _row("full logits", batch.full_logits, shape.device)]
+    with _plans(shape) as plans:
+        rows = [_row("fused_head", fused, shape.device), _row("full logits", batch.full_logits, shape.device)]
     card = torch.cuda.get_device_name() if shape.device == "cuda" else "the CPU"
     print(
         f"{options.loss_type}, {shape.sequences} x {shape.length:,} tokens, H = {shape.width:,}, "
         f"V = {shape.vocabulary:,}, {shape.dtype}, on {card}"
     )
+    for plan in plans[:1]:
+        print(f"Schedule: {plan.schedule.name} ({plan.schedule.value}), because {plan.reason}.")
+        print(f"Chunks of up to {plan.size:,}, in a workspace of at most {plan.workspace / 2**20:,.1f} MiB.")
     print(LINE.format("", "ms", "peak MiB", "gradients MiB", "workspace MiB"), *rows, sep="\n")
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..engine import Head
-from ..loss import PolicyLoss
-from ..registry import find
-from .memory import with_peak
+from ..losses.registry import find
+from ..policy_loss import PolicyLoss
+from .peak import with_peak
 
 Step = Callable[[], list[Tensor]]
 ROUNDS = 5
@@ -30,10 +30,10 @@ class Shape:
     dtype: torch.dtype
     device: str
 
-    def require(self, scores: int) -> None:
-        """Raise unless the inputs, their gradients and that many floats can fit. The CPU would swap, or kill."""
+    def require(self, workspace: int) -> None:
+        """Raise unless the inputs, their gradients and that many bytes can fit. The CPU would swap, or kill."""
         rows = self.sequences * self.length + self.vocabulary
-        need = 2 * rows * self.width * self.dtype.itemsize + 4 * scores
+        need = 2 * rows * self.width * self.dtype.itemsize + workspace
         if self.device == "cuda":
             room = torch.cuda.mem_get_info()[1]
         else:
@@ -54,15 +54,10 @@ class Batch:
 
     def fused(self, loss_type: str, max_workspace: int | None) -> Step:
         shape, objective = self.shape, find(loss_type)
-        shape.require(
-            shape.sequences * shape.length * shape.width + shape.vocabulary * shape.width * (not max_workspace)
-        )
         options = {"max_completion_length": shape.length} if objective.normalizer == "constant_length" else {}
         loss_fn = PolicyLoss(loss_type, max_workspace=max_workspace, **options)
-        head, advantages = (
-            Head(self.weight, softcap=shape.softcap),
-            self.advantages if objective.takes_advantages else None,
-        )
+        head = Head(self.weight, softcap=shape.softcap)
+        advantages = self.advantages if objective.takes_advantages else None
 
         def step() -> list[Tensor]:
             hidden = self.hidden[None] if objective.takes_loops else self.hidden
@@ -73,7 +68,7 @@ class Batch:
     def full_logits(self) -> Step:
         """The objective costs next to nothing beside the logits, so REINFORCE stands for them all."""
         cap = self.shape.softcap
-        self.shape.require(3 * self.ids.numel() * self.shape.vocabulary)
+        self.shape.require(12 * self.ids.numel() * self.shape.vocabulary)
 
         def step() -> list[Tensor]:
             logits = (self.hidden @ self.weight.T).float()

@@ -27,7 +27,7 @@ from fused_head.integrations.liger import LigerFusedLinearGRPOLoss
 
 from .. import dense, test_looped, test_step
 from ..cases import dense_loss, dense_stats, make_case, our_loss, probe_loss, relative_error, results
-from ..hosts.models import batch, dense_logps, gradient_error, gradients, tiny
+from ..integrations.models import batch, dense_logps, gradient_error, gradients, tiny
 
 SCENARIOS = {}
 BOUND = 5e-6
@@ -287,8 +287,19 @@ def refusals():
     sharded = distribute_tensor(case.weight, init_device_mesh("cpu", (ranks,)), [Shard(0)])
     with pytest.raises(TypeError, match=r"attach\(model\).*Head\(slice, group=group\)"):
         token_stats(case.hidden, sharded, case.ids)
-    with pytest.raises(ValueError, match="token_ids differ between the ranks"):
-        token_stats(case.hidden, Head(case.weight, group=group), case.ids + rank)
+    call = dict(hidden=case.hidden, head=Head(case.weight, group=group), token_ids=case.ids, **case.rollout())
+    for name, options, differing in [
+        ("token_ids", {}, dict(token_ids=case.ids + rank)),
+        ("mask", {}, dict(token_ids=case.ids * 0, mask=case.mask.roll(rank, 1))),
+        ("zero advantages", {}, dict(advantages=1 - torch.eye(4)[rank])),
+        ("temperature", {}, dict(temperature=1.0 + rank)),
+        ("support_ids", {}, dict(support_ids=torch.stack([case.ids, case.ids * 0 + rank], -1))),
+        ("options", dict(chunk_size=5 + rank), {}),
+    ]:
+        with pytest.raises(ValueError, match=f"must all score the same tokens alike, but differ in .*{name}"):
+            PolicyLoss(**options)(**call | differing)
+    # What a masked slot holds is each rank's own affair.
+    PolicyLoss()(**call | dict(token_ids=case.ids.masked_fill(~case.mask, rank), mask=case.mask))
     with pytest.raises(ValueError, match="support_ids"):
         token_stats(case.hidden, Head(case.weight, group=group), case.ids, top_k=5)
 

@@ -15,8 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fused_head.integrations.trl.scoring import FusedCall
 
-from ..hosts.models import gradient_error, tiny
-from ..hosts.trl_runs import PROMPTS, ChunkedGRPOTrainer, build, logs_of, rollouts, saved, trl, whole_error
+from ..integrations.models import gradient_error, tiny
+from ..integrations.trl_runs import PROMPTS, ChunkedGRPOTrainer, build, logs_of, rollouts, saved, trl, whole_error
 
 RANKS = 2
 

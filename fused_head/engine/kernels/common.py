@@ -47,8 +47,8 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def base_of(peak: tl.tensor, target: tl.tensor, gain: tl.tensor) -> tl.tensor:
-    return tl.where((peak - target) * gain > HEADROOM, peak, target)
+def base_of(peak: tl.tensor, target: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
+    return tl.where((peak - target) * multiplier > HEADROOM, peak, target)
 
 
 @triton.jit

@@ -54,7 +54,7 @@ def _finish(
     row: tl.tuple, bracket: tl.tuple, limit: tl.tensor, MASS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Close the bracket in one more pass, if its scores fit in registers. Otherwise it stays as it is."""
-    scores, order, ranked, tiles, target, base, gain = row
+    scores, order, ranked, tiles, target, base, multiplier = row
     low, top, high = bracket
     slots: tl.tuple = ()
     for _ in tl.static_range(MARKS):
@@ -62,9 +62,9 @@ def _finish(
     above, needed = tl.zeros((1024,), tl.float32), _tiles_reaching(ranked, tiles, low)
     for first in tl.range(0, needed, 1024 // COLUMNS, loop_unroll_factor=4):
         z = _strip(scores, order, first, needed, COLUMNS)
-        above += tl.where(z >= high, tl.exp2((z - base) * gain) if MASS else 1.0, 0.0)
+        above += tl.where(z >= high, tl.exp2((z - base) * multiplier) if MASS else 1.0, 0.0)
         slots = _inserted(slots, tl.where((z >= low) & (z < high), z, ABSENT))
-    own, fits = tl.exp2((target - base) * gain) if MASS else 1.0, tl.max(slots[MARKS - 1]) == ABSENT
+    own, fits = tl.exp2((target - base) * multiplier) if MASS else 1.0, tl.max(slots[MARKS - 1]) == ABSENT
     while fits & (low < top):
         middle = tl.where(low + (top - low) / 2 > low, low + (top - low) / 2, top)
         measure = above
@@ -72,7 +72,7 @@ def _finish(
         greatest = tl.full((1024,), tl.where(target < middle, tl.maximum(target, low), low), tl.float32)
         for slot in tl.static_range(MARKS):
             held = slots[slot]
-            measure += tl.where(held >= middle, tl.exp2((held - base) * gain) if MASS else 1.0, 0.0)
+            measure += tl.where(held >= middle, tl.exp2((held - base) * multiplier) if MASS else 1.0, 0.0)
             least = tl.where(held >= middle, tl.minimum(least, held), least)
             greatest = tl.where(held < middle, tl.maximum(greatest, held), greatest)
         reached = tl.sum(measure) + tl.where(target >= middle, own, 0.0) >= limit
@@ -86,11 +86,11 @@ def _search(row: tl.tuple, low: tl.tensor, limit: tl.tensor, MASS: tl.constexpr,
 
     Each pass cuts the bracket into eight, until it holds one distinct score or few enough to finish in registers.
     """
-    scores, order, ranked, tiles, target, base, gain = row
+    scores, order, ranked, tiles, target, base, multiplier = row
     top = tl.maximum(tl.load(ranked), target)
     high = tl.full((), float("inf"), tl.float32)
-    own = tl.exp2((target - base) * gain) if MASS else 1.0
-    span, passes = tl.minimum(top - low, LIKELY.value / gain) if MASS else top - low, 0
+    own = tl.exp2((target - base) * multiplier) if MASS else 1.0
+    span, passes = tl.minimum(top - low, LIKELY.value / multiplier) if MASS else top - low, 0
     while low < top:
         # Tuples, because the compiler would spread an axis of marks over threads, and move every score to them.
         marks: tl.tuple = ()
@@ -102,7 +102,7 @@ def _search(row: tl.tuple, low: tl.tensor, limit: tl.tensor, MASS: tl.constexpr,
         needed, floor = _tiles_reaching(ranked, tiles, low), tl.maximum(low, ABSENT * 0.999)
         for first in tl.range(0, needed, 1024 // COLUMNS, loop_unroll_factor=4):
             z = _strip(scores, order, first, needed, COLUMNS)
-            measures = _measured(measures, marks, z, tl.exp2((z - base) * gain) if MASS else 1.0)
+            measures = _measured(measures, marks, z, tl.exp2((z - base) * multiplier) if MASS else 1.0)
             least = tl.where(z >= floor, tl.minimum(least, z), least)
             greatest = tl.where(z < high, tl.maximum(greatest, z), greatest)
         lowest = tl.minimum(tl.min(least), tl.where(target >= low, target, float("inf")))
@@ -121,12 +121,12 @@ def _search(row: tl.tuple, low: tl.tensor, limit: tl.tensor, MASS: tl.constexpr,
 
 @triton.jit
 def _kept_sums(row: tl.tuple, cutoff: tl.tensor, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    scores, order, ranked, tiles, _, base, gain = row
+    scores, order, ranked, tiles, _, base, multiplier = row
     needed = _tiles_reaching(ranked, tiles, cutoff)
     rest, moment = tl.zeros((1024,), tl.float32), tl.zeros((1024,), tl.float32)
     for first in tl.range(0, needed, 1024 // COLUMNS, loop_unroll_factor=4):
         z = _strip(scores, order, first, needed, COLUMNS)
-        u = (z - base) * gain
+        u = (z - base) * multiplier
         terms = tl.where(z < cutoff, 0.0, tl.exp2(u))
         rest += terms
         moment += terms * u
@@ -135,13 +135,13 @@ def _kept_sums(row: tl.tuple, cutoff: tl.tensor, COLUMNS: tl.constexpr) -> tuple
 
 @triton.jit(
     do_not_specialize=["count", "tiles", "top_k"],
-    do_not_specialize_on_alignment=["gains", "targets", "bases", "totals"],
+    do_not_specialize_on_alignment=["multipliers", "targets", "bases", "totals"],
 )
 def truncate_rows(
     scores: tl.tensor,
     order: tl.tensor,
     ranked: tl.tensor,
-    gains: tl.tensor,
+    multipliers: tl.tensor,
     targets: tl.tensor,
     bases: tl.tensor,
     totals: tl.tensor,
@@ -159,17 +159,19 @@ def truncate_rows(
     `ranked` and `order` (count, tiles) are the tiles' peaks in falling order. A `top_k` of 0 or `top_p` of 1 is off.
     """
     index = tl.program_id(0).to(tl.int64)
-    target, base, gain = tl.load(targets + index), tl.load(bases + index), tl.load(gains + index) * LOG2E
+    target, base, multiplier = tl.load(targets + index), tl.load(bases + index), tl.load(multipliers + index) * LOG2E
     ranked += index * tiles
-    row = (scores + index * stride, order + index * tiles, ranked, tiles, target, base, gain)
+    row = (scores + index * stride, order + index * tiles, ranked, tiles, target, base, multiplier)
     cutoff, total = tl.full((), ABSENT, tl.float32), tl.load(totals + index)
     if top_k > 0:
         cutoff = _search(row, tl.load(ranked + top_k - 1, top_k <= tiles, ABSENT), top_k, False, COLUMNS)
     if top_p < 1:
         if top_k > 0:
-            total = _kept_sums(row, cutoff, COLUMNS)[0] + tl.where(target >= cutoff, tl.exp2((target - base) * gain), 0)
+            total = _kept_sums(row, cutoff, COLUMNS)[0] + tl.where(
+                target >= cutoff, tl.exp2((target - base) * multiplier), 0
+            )
         # All the scores under this one together weigh less than what top-p drops.
-        light = base + tl.log2((1 - top_p) * total / (tiles * COLUMNS)) / gain
+        light = base + tl.log2((1 - top_p) * total / (tiles * COLUMNS)) / multiplier
         cutoff = _search(row, tl.maximum(cutoff, light), top_p * total, True, COLUMNS)
     rest, moment = _kept_sums(row, cutoff, COLUMNS)
     tl.store(cutoffs + index, cutoff)

@@ -22,7 +22,7 @@ def target_scores(
     vocabulary: int,
     width: int,
     stride: int,
-    steepness: float,
+    softcap_scale: float,
     CAPPED: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -46,7 +46,7 @@ def target_scores(
     if bias is not None:
         z += tl.load(bias + column, present, 0.0)
     if CAPPED:
-        z = tanh(z * steepness)
+        z = tanh(z * softcap_scale)
     tl.store(out + rows, z, rows < count)
 
 
@@ -117,8 +117,8 @@ def _emit(
     SUMS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Store half a tile, and return its rows' sums of 2^u and 2^u * u."""
-    base, peak, gain, own, count = row_values
-    u = (z - base[:, None]) * (gain * LOG2E)[:, None]
+    base, peak, multiplier, own, count = row_values
+    u = (z - base[:, None]) * (multiplier * LOG2E)[:, None]
     terms = tl.exp2(u)
     if SUMS and STORE != SCORES:
         # Here the comparison runs beside the exponential, on another unit, and costs no time.
@@ -153,11 +153,11 @@ def _product(
 
 @triton.jit
 def _row_inputs(call: tl.tuple, i: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    ids, gains, targets, count, _, _ = call
+    ids, multipliers, targets, count, _, _ = call
     rows = i * ROWS + tl.arange(0, ROWS)
-    gain = tl.load(gains + rows, rows < count, 1.0)
+    multiplier = tl.load(multipliers + rows, rows < count, 1.0)
     base = tl.load(targets + rows, rows < count, 0.0)
-    return gain, base, tl.load(ids + rows, rows < count, -1).to(tl.int32)
+    return multiplier, base, tl.load(ids + rows, rows < count, -1).to(tl.int32)
 
 
 @triton.jit
@@ -174,24 +174,24 @@ def _epilogue(
     STORE: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> None:
-    _, _, _, count, vocabulary, steepness = call
+    _, _, _, count, vocabulary, softcap_scale = call
     top, first = i * z.shape[0], j * z.shape[1]
     rows, lanes = top + tl.arange(0, z.shape[0]), tl.arange(0, z.shape[1])
-    gain, base, own = row_inputs
+    multiplier, base, own = row_inputs
     peak = base
     if bias is not None:
         z += floored(tl.load(bias + first + lanes, lanes < vocabulary - first, 0.0))[None, :]
     if CAPPED:
-        z = tanh(z * steepness)
+        z = tanh(z * softcap_scale)
     if partials is not None:
         if EDGE:
             z = tl.where(lanes[None, :] < vocabulary - first, z, ABSENT)
         if STORE == SCORES:
             z = tl.where(lanes[None, :] == (own - first)[:, None], ABSENT, z)
         peak = tl.max(z, 1)
-        base = base_of(peak, floored(base), gain)
+        base = base_of(peak, floored(base), multiplier)
     left, right = _halves(z)
-    each, middle = (base, peak, gain, own, count), first + left.shape[1]
+    each, middle = (base, peak, multiplier, own, count), first + left.shape[1]
     rest, moment = _emit(left, each, values, top, first, CAPPED, STORE, partials is not None)
     more_rest, more_moment = _emit(right, each, values, top, middle, CAPPED, STORE, partials is not None)
     if partials is not None:
@@ -203,7 +203,7 @@ def _epilogue(
 
 @triton.jit(
     do_not_specialize=["count", "vocabulary", "programs"],
-    do_not_specialize_on_alignment=["bias", "ids", "gains", "targets"],
+    do_not_specialize_on_alignment=["bias", "ids", "multipliers", "targets"],
 )
 def score_tiles(
     hidden: tl.tensor_descriptor,
@@ -211,13 +211,13 @@ def score_tiles(
     values: tl.tensor_descriptor,
     bias: tl.tensor,
     ids: tl.tensor,
-    gains: tl.tensor,
+    multipliers: tl.tensor,
     targets: tl.tensor,
     partials: tl.tensor,
     count: int,
     vocabulary: int,
     programs: int,
-    steepness: float,
+    softcap_scale: float,
     CAPPED: tl.constexpr,
     STORE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -232,7 +232,7 @@ def score_tiles(
     Without `partials`, `targets` holds the rows' bases, which are known to be safe. On cards before Hopper, each
     descriptor is a pointer and the stride of its rows instead.
     """
-    call = (ids, gains, targets, count, vocabulary, steepness)
+    call = (ids, multipliers, targets, count, vocabulary, softcap_scale)
     row_tiles, all_columns = tl.cdiv(count, ROWS), tl.cdiv(vocabulary, COLUMNS)
     column_tiles = all_columns if partials is None else vocabulary // COLUMNS
     finished = tl.program_id(0) - programs

@@ -6,10 +6,10 @@ import triton.language as tl
 from .common import ABSENT, LN2, LOG2E, base_of, floored, narrow
 
 
-@triton.jit(do_not_specialize=["count", "tiles"], do_not_specialize_on_alignment=["gains", "targets"])
+@triton.jit(do_not_specialize=["count", "tiles"], do_not_specialize_on_alignment=["multipliers", "targets"])
 def merge_tiles(
     partials: tl.tensor,
-    gains: tl.tensor,
+    multipliers: tl.tensor,
     targets: tl.tensor,
     out: tl.tensor,
     count: int,
@@ -20,7 +20,7 @@ def merge_tiles(
     """Write `out` (9, count), the fields of a `Softmax`. The order of a row's sums depends on `tiles` alone."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = rows < count
-    gain, target = tl.load(gains + rows, live, 1.0), tl.load(targets + rows, live, 0.0)
+    multiplier, target = tl.load(multipliers + rows, live, 1.0), tl.load(targets + rows, live, 0.0)
     lanes = tl.arange(0, TILES).to(tl.int64)[:, None]
 
     peaks = tl.full((TILES, ROWS), ABSENT, tl.float32)
@@ -28,20 +28,20 @@ def merge_tiles(
         at = partials + 3 * (first + lanes) * count + rows[None, :]
         peaks = tl.maximum(peaks, tl.load(at, (first + lanes < tiles) & live[None, :], ABSENT))
     peak = tl.max(peaks, 0)
-    base = base_of(peak, floored(target), gain)
+    base = base_of(peak, floored(target), multiplier)
 
     rests, moments = tl.zeros((TILES, ROWS), tl.float32), tl.zeros((TILES, ROWS), tl.float32)
     for first in range(0, tiles, TILES):
         at = partials + 3 * (first + lanes) * count + rows[None, :]
         inside = (first + lanes < tiles) & live[None, :]
-        tile_base = base_of(tl.load(at, inside, ABSENT), floored(target)[None, :], gain[None, :])
-        drop = (tile_base - base[None, :]) * (gain * LOG2E)[None, :]
+        tile_base = base_of(tl.load(at, inside, ABSENT), floored(target)[None, :], multiplier[None, :])
+        drop = (tile_base - base[None, :]) * (multiplier * LOG2E)[None, :]
         tile_rest = tl.load(at + count, inside, 0.0)
         rests += tl.exp2(drop) * tile_rest
         moments += tl.exp2(drop) * (tl.load(at + count + count, inside, 0.0) + drop * tile_rest)
     rest, moment = tl.sum(rests, 0), tl.sum(moments, 0) * LN2
 
-    own = (target - base) * gain
+    own = (target - base) * multiplier
     total = rest + tl.exp(own)
     # log1p(rest), by undoing the rounding of 1 + rest. It holds for a raised base too, where it is log(total).
     log_total = tl.where(total == 1, rest + (tl.exp(own) - 1), tl.log(total))
@@ -55,13 +55,13 @@ def merge_tiles(
 
 @triton.jit(
     do_not_specialize=["count", "vocabulary"],
-    do_not_specialize_on_alignment=["ids", "gains", "targets", "bases", "rests"],
+    do_not_specialize_on_alignment=["ids", "multipliers", "targets", "bases", "rests"],
 )
-def settle_exponentials(
+def finish_exponentials(
     values: tl.tensor,
     peaks: tl.tensor,
     ids: tl.tensor,
-    gains: tl.tensor,
+    multipliers: tl.tensor,
     targets: tl.tensor,
     bases: tl.tensor,
     rests: tl.tensor,
@@ -76,27 +76,27 @@ def settle_exponentials(
     values += row * stride
     own = tl.load(ids + row)
     if peaks is not None:
-        target, base, gain = floored(tl.load(targets + row)), tl.load(bases + row), tl.load(gains + row)
+        target, base, multiplier = floored(tl.load(targets + row)), tl.load(bases + row), tl.load(multipliers + row)
         if base != target:
             for start in range(0, vocabulary, BLOCK):
                 columns = start + tl.arange(0, BLOCK)
                 inside = (columns < vocabulary) & (columns != own)
                 peak = tl.load(peaks + 3 * (columns // COLUMNS).to(tl.int64) * count + row, inside, ABSENT)
-                drop = tl.exp((base_of(peak, target, gain) - base) * gain)
+                drop = tl.exp((base_of(peak, target, multiplier) - base) * multiplier)
                 terms = tl.load(values + columns, inside).to(tl.float32) * drop
                 tl.store(values + columns, narrow(terms, values.dtype.element_ty), inside)
     tl.store(values + own, narrow(-tl.load(rests + row), values.dtype.element_ty), (own >= 0) & (own < vocabulary))
 
 
 @triton.jit(
-    do_not_specialize=["count", "vocabulary"], do_not_specialize_on_alignment=["ids", "gains", "bases", "cutoffs"]
+    do_not_specialize=["count", "vocabulary"], do_not_specialize_on_alignment=["ids", "multipliers", "bases", "cutoffs"]
 )
 def scores_to_gradient(
     scores: tl.tensor,
     out: tl.tensor,
     peaks: tl.tensor,
     ids: tl.tensor,
-    gains: tl.tensor,
+    multipliers: tl.tensor,
     bases: tl.tensor,
     cutoffs: tl.tensor,
     weights: tl.tensor,
@@ -115,7 +115,7 @@ def scores_to_gradient(
     z = tl.load(scores + row * stride + columns, inside, 0.0).to(tl.float32)
     if scores.dtype.element_ty != tl.float32:
         z = floored(z + tl.load(peaks + 3 * tiles.to(tl.int64) * count + row, inside, 0.0))
-    u = (z - tl.load(bases + row)) * tl.load(gains + row)
+    u = (z - tl.load(bases + row)) * tl.load(multipliers + row)
     factor = tl.load(weights + count + row) + tl.load(weights + 2 * count + row) * tl.maximum(u, -1e4)
     if cutoffs is not None:
         factor = tl.load(weights + row) + tl.where(z >= tl.load(cutoffs + row), factor, 0.0)

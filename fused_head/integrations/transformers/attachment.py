@@ -13,9 +13,9 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from .calling import Findings, run_head_fn
-from .hooks import add_hooks
 from .logits import Unreproducible
 from .probing import check_early
+from .watching import add_hooks
 
 Model = TypeVar("Model", bound=nn.Module)
 ATTRIBUTE = "_fused_head"

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine import Head
-from ...engine.checks import check_tensor
-from .hooks import Watched
+from ... import Head
+from ...utils.checks import check_tensor
 from .interception import HeadCall
 from .logits import Transform, Unreproducible
 from .packing import Inputs, find_starts, form_of, kept_apart
 from .probing import find_leak, find_transform
 from .targets import Targets
+from .watching import Watched
 
 
 @dataclass

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...engine import Head, LowRankHead
-from ...engine.ranks import is_distributed
-from ...heads import read_module, saved_copy
+from ... import Head
+from ...hooks import LowRankHead, read_module, saved_copy
+from ...utils.ranks import is_distributed
 from .logits import Unreproducible, trained_inputs
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ...engine import Head
-from ...engine.ranks import is_distributed
+from ... import Head
+from ...utils.ranks import is_distributed
 from .head_module import check_forward, innermost, is_patched, local_problem
 from .logits import Unreproducible, known_logits, trained_inputs
 

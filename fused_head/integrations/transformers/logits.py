@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine import Head
+from ... import Head
 
 # Under any cap the first is on the straight part of the tanh, and the second on the flat part.
 TINY, HUGE = 2.0**-20, 2.0**30

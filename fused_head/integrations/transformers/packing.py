@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...layout import IGNORED_ID
+from ...hooks import IGNORED_ID
 
 Inputs = dict[str, Any]
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine import Head
-from ...engine.checks import check_tensor
-from ...layout import IGNORED_ID
+from ... import Head
+from ...hooks import IGNORED_ID
+from ...utils.checks import check_tensor
 from .packing import Inputs, segments_of
 
 

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from ..hosts import find_hook
+from ..frameworks import find_hook
 from .scoring import FusedCall
 
 # The trainers whose loss calls `model(..., fused_lm_head=True)`.

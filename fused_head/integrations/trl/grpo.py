@@ -1,29 +1,22 @@
-"""TRL's GRPO trainer at three matmuls: we forecast the gradient from its config, and its own code makes the loss."""
+"""TRL's GRPO trainer at three matmuls: we predict the gradient from its config, and its own code makes the loss."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...batching import Batcher
-from ...engine import Forecast, Notice
-from ...forecasting import forecast_of
-from ...objectives import AnyCapCispo
-from ...recipe import Recipe
-from ...registry import find
-from ...scoring import Scorer
-from ..hosts import checked_engine_options, find_hook, missing_hook
-from .scoring import Expectation, with_prompt
+from ...hooks import Conventions, FrameworkLoss, WarnOnce, checked_engine_options, options_of
+from ..frameworks import find_hook, missing_hook
+from .scoring import Expectation
 from .trainers import accelerate_trainer, policy_call
 
 ADVICE = (
-    "This happens with top_entropy_quantile, which needs the whole batch before any gradient, with vespo under a "
-    "sequence-level vLLM correction, with a value that PolicyLoss refuses, such as a negative beta, with a loss that a "
-    "subclass changes, and on TRL 1.17 with a KL under sequence-level importance sampling."
+    "This happens with top_entropy_quantile, which needs the whole batch before any gradient, with a value that "
+    "PolicyLoss refuses, with a loss that a subclass changes, and on TRL 1.17 with a KL under sequence-level "
+    "importance sampling."
 )
+CONVENTIONS = Conventions(any_bounds=True, float64=True)
 HOOKS = ("_compute_loss", "_get_per_token_logps_and_entropies")
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 
@@ -41,49 +34,41 @@ class GRPOTrainer(find_hook("trl", "GRPOTrainer")):  # type: ignore[misc]
                 raise missing_hook("trl", f"trl.GRPOTrainer.{name}")
         super().__init__(*args, **kwargs)
         accelerate_trainer(self, engine_options=engine_options)
-        self._fused_notice = Notice(ADVICE)
-        self._fused_fill: tuple[Tensor, Tensor] | None = None
+        self._fused_warning = WarnOnce(ADVICE)
 
     def _compute_loss(self, model: Any, inputs: Mapping[str, Any]) -> Tensor:
-        call, tools = policy_call(self), inputs.get("tool_mask")
-        call.expectation = Expectation(
-            partial(forecast_for, self, inputs, self._fused_notice),
-            mask=None if tools is None else tools.bool(),
-            advantages=None if self.beta or self.entropy_coef else _advantages(inputs),
-        )
-        old = inputs.get("old_per_token_logps")
-        self._fused_fill = None if tools is None or old is None else (tools.bool(), old)
+        call = policy_call(self)
+        call.expectation = expectation_of(self, inputs, self._fused_warning)
         try:
-            return super()._compute_loss(model, inputs)
+            loss = super()._compute_loss(model, inputs)
         finally:
-            call.expectation, self._fused_fill = Expectation(), None
+            call.expectation = Expectation()
+        return loss.to(torch.promote_types(self.model.dtype, torch.float32))
 
     def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         logps, *others = super()._get_per_token_logps_and_entropies(*args, **kwargs)
-        if self._fused_fill is not None:
+        expectation = policy_call(self).expectation
+        if expectation.mask is not None and "old_logps" in expectation.arguments:
             # A tool's tokens are not scored. TRL multiplies their terms by 0, so their ratio must be finite.
-            scored, old = self._fused_fill
-            logps = torch.where(scored, logps, old)
-        return logps, *others
+            logps = torch.where(expectation.mask, logps, expectation.arguments["old_logps"])
+        # The terms of TRL's KL cancel where the policy is near its reference. In float32 its gradient there is only
+        # rounding, which no prediction could match.
+        return logps if expectation.loss is None else logps.double(), *others
 
 
-def forecast_for(trainer: Any, inputs: Mapping[str, Any], notice: Notice, scorer: Scorer) -> Forecast:
-    """The gradient of TRL's loss, up to the one factor that the engine finds for itself."""
-    if not torch.is_grad_enabled():
-        return Forecast()
-    recipe, device = _recipe(trainer, inputs, scorer.layout.count), scorer.layout.device
-    if recipe is None:
-        notice.give()
-        return Forecast()
-    given = {
+def expectation_of(trainer: Any, inputs: Mapping[str, Any], warning: WarnOnce) -> Expectation:
+    """TRL's loss in our terms, up to the one factor that the engine finds for itself."""
+    arguments = {
         "advantages": _advantages(inputs),
         "old_logps": inputs.get("old_per_token_logps"),
         "ref_logps": inputs.get("ref_per_token_logps"),
         "gen_logps": inputs.get("sampling_per_token_logps"),
-        "rollout_weights": None,
     }
-    given = {name: with_prompt(each, scorer.layout.shape[1], device) for name, each in given.items()}
-    return forecast_of(recipe, Batcher(recipe, scorer, given, None, None, {}), False, notice)
+    loss = _loss(trainer, inputs, warning) if torch.is_grad_enabled() else None
+    if loss is None and torch.is_grad_enabled():
+        warning.warn()
+    mask = inputs["tool_mask"].bool() if "tool_mask" in inputs else None
+    return Expectation(loss, {name: each for name, each in arguments.items() if each is not None}, mask)
 
 
 def _advantages(inputs: Mapping[str, Any]) -> Tensor:
@@ -92,18 +77,17 @@ def _advantages(inputs: Mapping[str, Any]) -> Tensor:
     return advantages.squeeze(1) if advantages.dim() == 2 else advantages
 
 
-def _recipe(trainer: Any, inputs: Mapping[str, Any], count: int) -> Recipe | None:
-    """TRL's loss in our terms, or None if it has no forecast."""
+def _loss(trainer: Any, inputs: Mapping[str, Any], warning: WarnOnce) -> FrameworkLoss | None:
     kind, args = trainer.loss_type, trainer.args
     if trainer.top_entropy_quantile < 1 or kind not in LOSS_TYPES:
         return None
-    own = {name: getattr(trainer if hasattr(trainer, name) else args, name) for name in find(kind).options}
+    own = {name: getattr(trainer if hasattr(trainer, name) else args, name) for name in options_of(kind)}
     options = {
         "beta": trainer.beta,
         "use_bias_correction_kl": args.use_bias_correction_kl,
         "off_policy_mask_threshold": trainer.off_policy_mask_threshold,
         "importance_sampling_level": "token" if kind == "vespo" else trainer.importance_sampling_level,
-        "entropy_coef": _entropy_coef(trainer, inputs, count),
+        "entropy_coef": _entropy_coef(trainer, inputs),
     }
     if kind == "dr_grpo":
         options["max_completion_length"] = trainer.max_completion_length
@@ -112,15 +96,13 @@ def _recipe(trainer: Any, inputs: Mapping[str, Any], count: int) -> Recipe | Non
         options["truncated_importance_sampling_ratio"] = trainer.vllm_importance_sampling_clip_max
         options["truncated_importance_sampling_ratio_min"] = trainer.vllm_importance_sampling_clip_min
     try:
-        if kind == "cispo":
-            return replace(Recipe.from_options(kind, options), formula=AnyCapCispo(**own))
-        return Recipe.from_options(kind, options | own)
+        return FrameworkLoss(kind, options | own, CONVENTIONS, warning)
     except (ValueError, TypeError):
         # TRL takes values that `PolicyLoss` refuses, and its loss is the one that counts.
         return None
 
 
-def _entropy_coef(trainer: Any, inputs: Mapping[str, Any], count: int) -> float:
+def _entropy_coef(trainer: Any, inputs: Mapping[str, Any]) -> float:
     """The bonus's weight beside our own normaliser of the policy term."""
     if trainer.use_adaptive_entropy and trainer._last_world_entropy > trainer.args.entropy_target:
         return 0.0
@@ -128,4 +110,5 @@ def _entropy_coef(trainer: Any, inputs: Mapping[str, Any], count: int) -> float:
         return trainer.entropy_coef
     tokens = max(float(inputs["num_items_in_batch"]), 1) / trainer.accelerator.num_processes
     pieces = trainer.args.steps_per_generation if trainer.model.training else 1
+    count = int((inputs["completion_mask"] * inputs.get("tool_mask", 1)).sum())
     return trainer.entropy_coef * tokens / pieces / max(count, 1)

@@ -3,38 +3,28 @@
 In 16 bits the two heads round differently, so a policy equal to its reference would start with a margin.
 """
 
+import warnings
 from typing import Any
 
 import torch
-
-from ...engine import Settings
-from ..hosts import missing_hook
 
 HOOKS = ("_precompute_ref_logps", "_precompute_model_hash")
 COLUMNS = {"ref_chosen_logps", "ref_rejected_logps", "ref_logps", "ref_KL_logps"}
 
 
-def check_reference_is_kept(trainer: Any) -> None:
-    if not _precomputes(trainer):
+def precompute_again(trainer: Any, engine_options: dict[str, Any]) -> None:
+    if not getattr(trainer.args, "precompute_ref_log_probs", False):
         return
-    for name in HOOKS:
-        if not hasattr(trainer, name):
-            raise missing_hook("trl", f"{type(trainer).__name__}.{name}")
-    if trainer.ref_model is not None or hasattr(trainer.model, "peft_config"):
-        return
-    problem = "With precompute_ref_log_probs=True our head must score the reference again"
-    if trainer.state.global_step > 0:
-        raise ValueError(f"{problem}, but training has changed that model; call accelerate_trainer before train.")
-    if trainer.is_fsdp_enabled:
-        raise ValueError(f"{problem}, but under FSDP TRL has freed that model; give the trainer a ref_model.")
-
-
-def precompute_again(trainer: Any, settings: Settings) -> None:
-    if not _precomputes(trainer):
+    if (cause := _why_not(trainer)) is not None:
+        warnings.warn(
+            "fused_head cannot score the precomputed reference again, so in 16 bits each margin carries the rounding "
+            f"of TRL's head: {cause}.",
+            stacklevel=3,
+        )
         return
     args = trainer.args
     # TRL caches the log-probs on disk under this hash, and must not mix those of two heads.
-    trainer._precompute_model_hash = f"{trainer._precompute_model_hash} fused_head {settings}"
+    trainer._precompute_model_hash = f"{trainer._precompute_model_hash} fused_head {sorted(engine_options.items())}"
 
     def scored(dataset: Any, name: str, batch_size: int) -> Any:
         if isinstance(dataset, dict):
@@ -49,5 +39,11 @@ def precompute_again(trainer: Any, settings: Settings) -> None:
             trainer.eval_dataset = scored(trainer.eval_dataset, "eval", args.per_device_eval_batch_size)
 
 
-def _precomputes(trainer: Any) -> bool:
-    return getattr(trainer.args, "precompute_ref_log_probs", False)
+def _why_not(trainer: Any) -> str | None:
+    if missing := [name for name in HOOKS if not hasattr(trainer, name)]:
+        return f"this release of TRL has no {missing[0]}; turn precompute_ref_log_probs off"
+    if trainer.ref_model is not None or hasattr(trainer.model, "peft_config"):
+        return None
+    if trainer.state.global_step > 0:
+        return "training has changed that model; call accelerate_trainer before train"
+    return "under FSDP TRL has freed that model; give the trainer a ref_model" if trainer.is_fsdp_enabled else None

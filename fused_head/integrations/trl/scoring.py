@@ -1,8 +1,7 @@
 """TRL's call `model(..., labels=labels, fused_lm_head=True)`, answered by our head."""
 
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,10 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...engine import Forecast, Head, Settings
-from ...scoring import Scorer
-from ...stats import token_stats
-from ..hosts import find_hook
+from ... import Head, token_stats
+from ...hooks import FrameworkLoss, ranked_stats
+from ..frameworks import find_hook
 from ..transformers.attachment import call_with_head_fn
 
 FusedCausalLMOutput = find_hook("trl.trainer.utils", "FusedCausalLMOutput")
@@ -21,17 +19,13 @@ FusedCausalLMOutput = find_hook("trl.trainer.utils", "FusedCausalLMOutput")
 STRIP = 256
 
 
-@dataclass
+@dataclass(frozen=True)
 class Expectation:
-    """What a trainer knows of the loss that comes next.
+    """What a trainer knows of the loss that comes next. Its tensors cover the completion, and not the prompt."""
 
-    mask: the completion tokens that it reads.
-    advantages: for each sequence or completion token; a sequence with only zeros will have no gradient.
-    """
-
-    forecast: Callable[[Scorer], Forecast] = lambda _: Forecast()
-    mask: Tensor | None = None
-    advantages: Tensor | None = None
+    loss: FrameworkLoss | None = None
+    arguments: Mapping[str, Tensor] = field(default_factory=dict)
+    mask: Tensor | None = None  # the tokens that the loss reads
 
 
 @dataclass
@@ -41,7 +35,7 @@ class FusedCall:
     temperature: float
     cast_lm_head_to_fp32: bool
     outputs: tuple[str, ...]
-    settings: Settings
+    engine_options: Mapping[str, Any]
     expectation: Expectation = field(default_factory=Expectation)
     gave_gradient: bool = False
 
@@ -91,30 +85,27 @@ class FusedCall:
         stats_at = partial(token_stats, hidden, head, token_ids, mask=mask)
         # Over a kept set, be it the sampler's or that of top_k and top_p, TRL normalises only the log-probs. Its other
         # outputs are still those of the whole vocabulary.
-        truncated = support_ids is not None or self.settings.truncation(sys.maxsize) is not None
-        whole = replace(self.settings, top_k=None, top_p=None)
+        whole = {name: each for name, each in self.engine_options.items() if name not in ("top_k", "top_p")}
+        top_k, top_p = self.engine_options.get("top_k") or 0, self.engine_options.get("top_p") or 1
+        truncated = support_ids is not None or top_k > 0 or top_p < 1
         found = {"label_mask": mask}
         if not truncated or set(self.outputs) != {"log_probs"}:
-            advantages = with_prompt(self.expectation.advantages, token_ids.shape[1], hidden.device)
-            scorer = Scorer(
-                hidden, head, token_ids, settings=whole, mask=mask, temperature=self.temperature, stakes=advantages
-            )
-            forecast = Forecast() if truncated else self.expectation.forecast(scorer)
-            stats, is_top1 = scorer.ranked_stats(forecast)
-            flat = {"log_probs": stats.logps, "entropy": stats.entropy, "is_top1": is_top1}
-            wanted = flat.keys() & {"log_probs", *self.outputs}
-            found |= {
-                name: scorer.layout.restore(each) for name, each in flat.items() if name in wanted and each is not None
-            }
+            loss = None if truncated else self.expectation.loss
+            given = self.expectation.arguments if loss else {}
+            arguments = {name: with_prompt(each, token_ids.shape[1], hidden.device) for name, each in given.items()}
+            batch = dict(hidden=hidden, head=head, token_ids=token_ids, mask=mask, temperature=self.temperature)
+            stats = ranked_stats(whole, loss, **batch, **arguments)
+            found["log_probs"] = stats.logps
+            found |= {name: getattr(stats, name) for name in ("entropy", "is_top1") if name in self.outputs}
         with torch.no_grad():
             if "log_sum_sq_probs" in self.outputs:
                 # At half the temperature, a token's probability is p^2 / sum(p^2).
-                sharper = stats_at(temperature=self.temperature / 2, **vars(whole))
+                sharper = stats_at(temperature=self.temperature / 2, **whole)
                 found["log_sum_sq_probs"] = 2 * found["log_probs"] - sharper.logps
             if "mean_logits" in self.outputs:
                 found["mean_logits"] = torch.where(mask, _mean_logits(hidden, head) / self.temperature, 0)
         if truncated:
-            kept = stats_at(temperature=self.temperature, support_ids=support_ids, **vars(self.settings))
+            kept = stats_at(temperature=self.temperature, support_ids=support_ids, **self.engine_options)
             found["log_probs"] = kept.logps
         return found
 

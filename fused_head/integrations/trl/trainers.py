@@ -2,17 +2,16 @@
 
 import inspect
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, TypeVar
 
-import torch
+from torch import Tensor
 
-from ...engine import Forecast, Notice, Settings, Stats
-from ...scoring import Scorer
-from ..hosts import checked_engine_options, find_hook, missing_hook
+from ... import Tokens
+from ...hooks import Conventions, FrameworkLoss, WarnOnce, checked_engine_options
+from ..frameworks import find_hook, missing_hook
 from ..transformers.attachment import ATTRIBUTE, attach, attachment_of, without_peft
 from .checks import check_trainer, unsupported, uses_fused_head, warn_if_unused
-from .precomputed import check_reference_is_kept, precompute_again
+from .precomputed import precompute_again
 from .scoring import Expectation, FusedCall
 
 Trainer = TypeVar("Trainer")
@@ -30,21 +29,21 @@ def accelerate_trainer(
 
     `engine_options` is a dict of the engine's options. `max_workspace` and `backend` are short for two of them.
     """
-    settings = _settings(engine_options, max_workspace=max_workspace, backend=backend)
+    options = _engine_options(engine_options, max_workspace=max_workspace, backend=backend)
     check_trainer(trainer)
-    check_reference_is_kept(trainer)
     models = _models(trainer)
-    calls = [FusedCall(*_head_options(trainer, model), settings) for model in models]
+    calls = [FusedCall(*_head_options(trainer, model), options) for model in models]
     if getattr(type(trainer), "compute_loss", None) is find_hook("trl", "SFTTrainer").compute_loss:
         loss_type = trainer.args.loss_type  # type: ignore[attr-defined]
-        notice = Notice(f'SFTTrainer\'s loss_type="{loss_type}" is no sum of log-probs.')
-        calls[0].expectation = Expectation(partial(_supervised, loss_type == "dft", notice))
+        warning = WarnOnce(f'SFTTrainer\'s loss_type="{loss_type}" is no sum of log-probs.')
+        loss = FrameworkLoss(_dft if loss_type == "dft" else "cross_entropy", {}, Conventions(), warning)
+        calls[0].expectation = Expectation(loss)
     for model in models:
         attach(model)
     for model, call in zip(models, calls, strict=True):
         attachment_of(model).routes[KEYWORD] = call
     warn_if_unused(trainer, calls[0])
-    precompute_again(trainer, settings)
+    precompute_again(trainer, options)
     return trainer
 
 
@@ -54,12 +53,12 @@ def policy_call(trainer: Any) -> FusedCall:
     return call
 
 
-def _settings(engine_options: Mapping[str, Any] | None, **keywords: Any) -> Settings:
+def _engine_options(engine_options: Mapping[str, Any] | None, **keywords: Any) -> dict[str, Any]:
     options = checked_engine_options(engine_options)
-    given = {name: value for name, value in keywords.items() if value != getattr(Settings(), name)}
+    given = {name: value for name, value in keywords.items() if value not in (None, "auto")}
     if twice := sorted(given.keys() & options.keys()):
         raise ValueError(f"{twice[0]} is given both as a keyword and in engine_options; leave out one of the two.")
-    return Settings(**options, **given)
+    return checked_engine_options(options | given)
 
 
 def _models(trainer: Any) -> list[Any]:
@@ -83,9 +82,5 @@ def _head_options(trainer: Any, model: Any) -> tuple[float, bool, tuple[str, ...
     raise missing_hook("trl", "the forward that add_fused_lm_head gives a trainer's model")
 
 
-def _supervised(weighted: bool, notice: Notice, _: Scorer) -> Forecast:
-    def slopes(chunk: slice, stats: Stats) -> Stats:
-        logps = stats.logps[chunk]
-        return Stats(logps.exp() if weighted else torch.ones_like(logps))
-
-    return Forecast(slopes, notice=notice)
+def _dft(tokens: Tokens) -> Tensor:
+    return -tokens.logps.detach().exp() * tokens.logps

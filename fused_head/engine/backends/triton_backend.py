@@ -1,0 +1,178 @@
+"""The GPU back end: our matmul makes the scores and the softmax, and cuBLAS does the two backward matmuls."""
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..kernels import cutoff, matmul, rowwise, sparse
+from ..softmax import Coefficients, Softmax, Stats, coefficients
+from ..spec import Store
+from ..tiling import Tiling, cdiv, multiprocessors
+from . import cublas
+from .base import Backend, ChunkState, Rows, ScoreGrad, VocabChunkGrad
+
+# One float32 sum over a whole vocabulary would round its many small terms away.
+FLOAT32_DEPTH = 4096
+STORES = {Store.EXPONENTIALS: matmul.EXPONENTIALS, Store.SCORES: matmul.SCORES}
+
+
+class TritonBackend(Backend):
+    @property
+    def _tiling(self) -> Tiling:
+        assert self.spec.tiling is not None
+        return self.spec.tiling
+
+    def buffer(self, rows: int, columns: int) -> Tensor:
+        padded = cdiv(columns, self._tiling.columns) * self._tiling.columns
+        return self.weight.new_empty(rows, padded, dtype=self.spec.stored_dtype(self.store))
+
+    def forward(self, rows: Rows, keep: Tensor | None) -> ChunkState:
+        count, (vocabulary, width) = len(rows.ids), self.weight.shape
+        if keep is None and self.spec.truncation:
+            keep = self.buffer(count, vocabulary)
+        values = None if keep is None else keep[:count]
+        target = rows.multiplier.new_empty(count)
+        matmul.target_scores[(cdiv(count, 64),)](
+            rows.hidden, self.weight, self.bias, rows.ids, target, count, vocabulary, width, self.weight.stride(0),
+            self.softcap_scale, self.capped, ROWS=64, DEPTH=self._tiling.depth, num_stages=4,
+        )  # fmt: skip
+        partials = self._score(rows, slice(0, vocabulary), self.spec.shard.sum(target), values, sums=True)
+        assert partials is not None
+        softmax = self.spec.shard.merged(_merge(partials, rows.multiplier, target), rows.multiplier)
+        state = ChunkState(rows, softmax, values, partials[:, 0])
+        if self.spec.truncation:
+            self._truncate(state)
+        return state
+
+    def differentiate(self, state: ChunkState, grad_outputs: Stats) -> ScoreGrad:
+        weights, row_scale = self._weights(state.rows.multiplier, state.softmax, state.truncated, grad_outputs)
+        return ScoreGrad(self._gradient(state, len(self.weight), weights), row_scale)
+
+    def recompute(self, softmax: Softmax, grad_outputs: Stats) -> tuple[Tensor, VocabChunkGrad]:
+        rows = self.rows
+        weights, row_scale = self._weights(rows.multiplier, softmax, None, grad_outputs)
+
+        def matrix(vocab_chunk: slice, buffer: Tensor) -> Tensor:
+            local = rows._replace(ids=rows.ids - vocab_chunk.start)
+            partials = self._score(local, vocab_chunk, softmax.base, buffer, sums=self.store is Store.SCORES)
+            state = ChunkState(local, softmax, buffer, None if partials is None else partials[:, 0])
+            return self._gradient(state, vocab_chunk.stop - vocab_chunk.start, weights)
+
+        return row_scale, matrix
+
+    @staticmethod
+    def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
+        if a.is_cuda and a.dtype != torch.float32:
+            cublas.matmul(a, b, out, add)
+            return
+        for start in range(0, len(b), FLOAT32_DEPTH):
+            inner = slice(start, start + FLOAT32_DEPTH)
+            torch.addmm(out, a[:, inner].float(), b[inner].float(), beta=int(add or start > 0), out=out)
+
+    def picked_scores(self, ids: Tensor) -> Tensor:
+        hidden, (count, picks), width = self.rows.hidden, ids.shape, self.weight.shape[1]
+        scores = hidden.new_empty(count, picks, dtype=torch.float32)
+        sparse.picked_scores[(count * cdiv(picks, 16),)](
+            hidden, self.weight, ids, scores, picks, width, self.weight.stride(0), PICKS=16, BLOCK=256
+        )
+        return scores
+
+    def weighted_rows(self, table: Tensor, ids: Tensor, weights: Tensor, bounds: Tensor, dtype: torch.dtype) -> Tensor:
+        count, width = len(bounds) - 1, table.shape[1]
+        out = table.new_empty(count, width, dtype=dtype)
+        sparse.weighted_rows[(count, cdiv(width, 1024))](
+            table, ids, weights, bounds, out, width, table.stride(0), PICKS=8, BLOCK=1024
+        )
+        return out
+
+    @staticmethod
+    def scale(matrix: Tensor, factor: Tensor, out: Tensor) -> Tensor:
+        count, width = matrix.shape
+        factor_stride = factor.stride(0) if factor.dim() else 0
+        rowwise.scale_rows[(cdiv(count, 16) * cdiv(width, 256),)](
+            matrix, factor, out, count, width, matrix.stride(0), factor_stride, ROWS=16, BLOCK=256
+        )
+        return out
+
+    def _score(self, rows: Rows, columns: slice, base: Tensor, values: Tensor | None, sums: bool) -> Tensor | None:
+        tiling, programs = self._tiling, self._tiling.programs * multiprocessors(self.weight.device)
+        count, weight = len(rows.ids), self.weight[columns]
+        vocabulary = len(weight)
+        partials = base.new_empty(cdiv(vocabulary, tiling.columns), 3, count) if sums else None
+        store = matmul.NOTHING if values is None else STORES[self.store]
+
+        def tiled(matrix: Tensor, *block: int) -> TensorDescriptor | tuple[Tensor, int]:
+            return TensorDescriptor.from_tensor(matrix, list(block)) if tiling.tma else (matrix, matrix.stride(0))
+
+        matmul.score_tiles[(programs,)](
+            tiled(rows.hidden, tiling.rows, tiling.depth),
+            tiled(weight, tiling.columns, tiling.depth),
+            None if values is None else tiled(values, tiling.rows, tiling.columns // values.itemsize),
+            None if self.bias is None else self.bias[columns],
+            rows.ids, rows.multiplier, base, partials, count, vocabulary, programs, self.softcap_scale,
+            self.capped, store.value, weight.stride(0), tiling.rows, tiling.columns, tiling.depth, tiling.band,
+            num_warps=tiling.warps, num_stages=tiling.stages,
+        )  # fmt: skip
+        return partials
+
+    def _truncate(self, state: ChunkState) -> None:
+        assert self.spec.truncation is not None and state.values is not None and state.peaks is not None
+        (tiles, count), softmax, multiplier = state.peaks.shape, state.softmax, state.rows.multiplier
+        ranked, order = state.peaks.T.contiguous().sort(dim=1, descending=True, stable=True)
+        state.cutoff, partials = multiplier.new_empty(count), multiplier.new_empty(1, 3, count)
+        cutoff.truncate_rows[(count,)](
+            state.values, order, ranked, multiplier, softmax.target, softmax.base, softmax.total, state.cutoff,
+            partials, count, tiles, state.values.stride(0), self.spec.truncation.top_k or 0,
+            self.spec.truncation.top_p or 1.0, self._tiling.columns, num_warps=8,
+        )  # fmt: skip
+        state.truncated = _merge(partials, multiplier, softmax.target)
+
+    def _weights(
+        self, multiplier: Tensor, softmax: Softmax, truncated: Softmax | None, grad_outputs: Stats
+    ) -> tuple[Tensor, Tensor]:
+        """What `_gradient` needs for each row, and the row scales of its result."""
+        tanh_grad = 1 - softmax.target.square() if self.capped else None
+        if self.store is Store.EXPONENTIALS:
+            row_scale = grad_outputs.logps * multiplier / softmax.total * -self.softcap_scale
+            return softmax.rest if tanh_grad is None else softmax.rest * tanh_grad, row_scale
+        parts = coefficients(multiplier, softmax, truncated, grad_outputs)
+        weights = torch.stack(parts if tanh_grad is None else parts._replace(target=parts.target * tanh_grad))
+        if self.spec.dtype != torch.float16:
+            return weights, torch.full_like(multiplier, self.softcap_scale)
+        size, rest = _bound(parts, softmax.rest)
+        return weights / size * (2**15 / rest), size * rest * (self.softcap_scale / 2**15)
+
+    def _gradient(self, state: ChunkState, vocabulary: int, weights: Tensor) -> Tensor:
+        (_, ids, multiplier), softmax, values = state.rows, state.softmax, state.values
+        assert values is not None
+        count, stride, columns = len(ids), values.stride(0), self._tiling.columns
+        if self.store is Store.EXPONENTIALS:
+            rowwise.finish_exponentials[(count,)](
+                values, state.peaks, ids, multiplier, softmax.target, softmax.base, weights, count, vocabulary, stride,
+                columns, BLOCK=2048,
+            )  # fmt: skip
+            return values[:, :vocabulary]
+        in_place = values.element_size() == self.spec.dtype.itemsize
+        out = values.view(self.spec.dtype) if in_place else torch.empty_like(values, dtype=self.spec.dtype)
+        rowwise.scores_to_gradient[(count, cdiv(vocabulary, 16 * columns))](
+            values, out, state.peaks, ids, multiplier, softmax.base, state.cutoff, weights, count, vocabulary, stride,
+            self.capped, columns, TILES=16,
+        )  # fmt: skip
+        return out[:, :vocabulary]
+
+
+def _merge(partials: Tensor, multiplier: Tensor, target: Tensor) -> Softmax:
+    tiles, _, count = partials.shape
+    out = multiplier.new_empty(len(Softmax._fields), count)
+    rowwise.merge_tiles[(cdiv(count, 16),)](
+        partials, multiplier, target, out, count, tiles, ROWS=16, TILES=128, num_warps=8
+    )
+    return Softmax(*out.unbind())
+
+
+def _bound(parts: Coefficients, rest: Tensor) -> tuple[Tensor, Tensor]:
+    """Two factors whose product no entry of a row's gradient exceeds. Multiplied together they could underflow."""
+    rest = rest.clamp(min=1e-20)
+    # The terms' mean |u| is at most |log(rest)| + log(V).
+    size = parts.full.abs() + parts.kept.abs() + parts.entropy.abs() * (rest.log().abs() + 16)
+    return size.clamp(min=torch.finfo(size.dtype).tiny), rest

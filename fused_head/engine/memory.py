@@ -1,0 +1,93 @@
+"""What each schedule allocates: its peak, less the gradients that it returns and vectors of one entry a row."""
+
+from .choice import Schedule
+from .spec import Spec, Store
+from .tiling import STRIP_COLUMNS, STRIP_ELEMENTS, cdiv
+
+# The bias's gradient is a matmul with this many equal columns, the fewest that the fast kernels take.
+BIAS_COLUMNS = 8
+# CUDA's allocator may hand each of our large buffers up to 1 MiB more than it asked for.
+ALLOCATOR_SLACK = 8 * 2**20
+# A softmax over `support_ids`, its derivative and the sort of its ids, in float64 and int64.
+BYTES_PER_SUPPORT_ID = 20 * 8
+# How many of the torch back end's temporaries are alive at once, at most, counting a sort's indices and scratch.
+STRIP_TEMPORARIES = 16
+
+
+def workspace_bytes(schedule: Schedule, spec: Spec, store: Store, size: int) -> int:
+    """A bound, when a chunk has `size` tokens, or `size` entries of the vocabulary under RECOMPUTE_BY_VOCAB."""
+    vocabulary = spec.shard.widest
+    held = spec.copied_bytes + ALLOCATOR_SLACK * spec.on_gpu
+    held += vocabulary * (BIAS_COLUMNS + 2) * spec.sum_dtype.itemsize * spec.has_bias
+    match schedule:
+        case Schedule.FORWARD_ONLY:
+            return held + _chunk(spec, store, size, vocabulary, keep=False)
+        case Schedule.SUPPORT:
+            return held + _support(spec)
+        case Schedule.RECOMPUTE_BY_VOCAB:
+            # The scaled hidden states live in the memory of dX until that is written.
+            borrowed = spec.grads.hidden == spec.matrix_dtype != spec.sum_dtype and spec.trained_width == spec.width
+            scaled = _scaled_hidden(spec, 0 if borrowed else spec.rows)
+            return held + _chunk(spec, store, spec.rows, size) + scaled + _hidden_sums(spec) + _rounding(spec, size)
+    chunk = _chunk(spec, store, size, vocabulary) + _scaled_hidden(spec, size)
+    if (
+        schedule is Schedule.ONE_CHUNK
+        or (schedule is Schedule.EARLY_HIDDEN_GRAD and spec.grads.head)
+        or (schedule is Schedule.RECOMPUTE_BY_TOKENS and size >= spec.rows)
+    ):
+        return held + chunk + _hidden_sums(spec) + _rounding(spec, vocabulary)
+    # The last chunk is freed before the gradients take their memory.
+    return held + max(chunk - gradient_bytes(spec), 0) + _hidden_sums(spec) + _weight_sums(spec, vocabulary)
+
+
+def gradient_bytes(spec: Spec) -> int:
+    hidden = spec.rows * spec.width * spec.hidden_dtype.itemsize * bool(spec.grads.hidden)
+    return hidden + (spec.shard.widest * spec.trained_width * spec.grads.weight.itemsize if spec.grads.weight else 0)
+
+
+def held_by_support(spec: Spec) -> int:
+    """What SUPPORT keeps alive while a second pass, over the whole vocabulary, runs beside it."""
+    return 2 * gradient_bytes(spec) + spec.rows * spec.support_size * BYTES_PER_SUPPORT_ID
+
+
+def _chunk(spec: Spec, store: Store, rows: int, columns: int, keep: bool = True) -> int:
+    """The work on that many scores, with or without keeping them for the gradient."""
+    if spec.tiling is None:
+        strip = min(max(STRIP_ELEMENTS, columns, spec.width), rows * max(columns, spec.width))
+        upcast = (rows + min(columns, STRIP_COLUMNS)) * spec.width * (spec.dtype != spec.sum_dtype)
+        return (rows * columns + STRIP_TEMPORARIES * strip + upcast) * spec.sum_dtype.itemsize
+    tiles, stored = cdiv(columns, spec.tiling.columns), spec.stored_dtype(store).itemsize
+    # Recomputed exponentials need no sums. One tile's sums are vectors, and so are not counted: the narrowest chunk of
+    # the vocabulary then fits the budget whichever outputs turn out to have a gradient.
+    sums = 12 * (tiles - 1) * (columns >= spec.shard.widest or store is Store.SCORES)
+    ranking = 48 * tiles * bool(spec.truncation)
+    each = stored * bool(keep or ranking) + spec.dtype.itemsize * (keep and stored != spec.dtype.itemsize)
+    return rows * (sums + ranking + tiles * spec.tiling.columns * each)
+
+
+def _hidden_sums(spec: Spec) -> int:
+    """Across shards dX is also added up in float32, beside the gradient that is returned."""
+    copies = bool(spec.grads.hidden) * (1 + (spec.shard.group is not None))
+    return copies * spec.rows * spec.width * spec.sum_dtype.itemsize
+
+
+def _weight_sums(spec: Spec, entries: int) -> int:
+    return entries * spec.trained_width * spec.sum_dtype.itemsize * bool(spec.grads.weight)
+
+
+def _rounding(spec: Spec, entries: int) -> int:
+    """The float32 sums of a part of dW that the matmul cannot write in its own dtype."""
+    return 0 if spec.grads.weight and spec.matmul_writes(spec.grads.weight) else _weight_sums(spec, entries)
+
+
+def _scaled_hidden(spec: Spec, rows: int) -> int:
+    return rows * spec.trained_width * spec.matrix_dtype.itemsize * bool(spec.grads.weight)
+
+
+def _support(spec: Spec) -> int:
+    rows, width, size, vocabulary = spec.rows, spec.width, spec.support_size, spec.shard.widest
+    total = rows * size * BYTES_PER_SUPPORT_ID + rows * width * 4 * (spec.shard.group is not None) + vocabulary * 32
+    if spec.tiling is None:
+        strip = min(max(STRIP_ELEMENTS, size * width), rows * size * width)
+        total += (2 * (rows + vocabulary) * width + 4 * strip) * spec.sum_dtype.itemsize
+    return total

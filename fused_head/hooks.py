@@ -1,0 +1,93 @@
+"""All that an integration may use besides the public API and `utils`. These names are private, and may change."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from . import engine
+from .engine import EngineOptions, GradPrediction, LowRankHead, WarnOnce
+from .inputs import IGNORED_ID, Arguments, Batch
+from .inputs.modules import read_module, saved_copy
+from .losses.config import Conventions, LossConfig
+from .losses.prediction import prediction_for
+from .losses.registry import Objective, find
+from .output import LossOutput
+from .policy_loss import check_call, compute_loss
+
+__all__ = [
+    "IGNORED_ID",
+    "Conventions",
+    "FrameworkLoss",
+    "LowRankHead",
+    "WarnOnce",
+    "checked_engine_options",
+    "options_of",
+    "ranked_stats",
+    "read_module",
+    "saved_copy",
+]
+
+
+class FrameworkLoss:
+    """`PolicyLoss` under another framework's conventions. `loss_type` may also be a bare function of `Tokens`."""
+
+    def __init__(
+        self,
+        loss_type: str | Callable[..., Any],
+        options: Mapping[str, Any],
+        conventions: Conventions,
+        warning: WarnOnce,
+    ) -> None:
+        objective = find(loss_type) if isinstance(loss_type, str) else Objective(loss_type.__name__, loss_type, "sum")
+        self.config, self.warning = LossConfig.of(objective, options, conventions), warning
+
+    def __call__(self, **arguments: Any) -> LossOutput:
+        return compute_loss(self.config, Arguments(**arguments), None, self.warning)
+
+
+class RankedStats(NamedTuple):
+    logps: Tensor
+    entropy: Tensor
+    is_top1: Tensor  # whether the token is the likeliest
+
+
+def ranked_stats(engine_options: Mapping[str, Any], expected: FrameworkLoss | None, **arguments: Any) -> RankedStats:
+    """`token_stats` for a framework that computes the loss itself.
+
+    If that loss is `expected` times a constant, its gradient takes three matmuls and not four. `arguments` then also
+    holds the loss's own, such as `advantages`.
+    """
+    if expected is None:
+        batch, prediction = Batch(Arguments(**arguments), EngineOptions(**engine_options)), GradPrediction()
+    else:
+        config = replace(expected.config, engine=EngineOptions(**engine_options))
+        batch, inputs = check_call(config, Arguments(**arguments), None)
+        prediction = prediction_for(config, batch, inputs, expected.warning)
+    result, unflatten = engine.run(batch.problem, prediction), batch.layout.unflatten
+    assert result.stats.entropy is not None
+    return RankedStats(unflatten(result.stats.logps), unflatten(result.stats.entropy), unflatten(result.is_top1()))
+
+
+def options_of(loss_type: str) -> list[str]:
+    """The names of an objective's own options."""
+    return list(find(loss_type).options)
+
+
+def checked_engine_options(engine_options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """An adapter's `engine_options` as a new dict of keywords for the engine, with every name and value checked."""
+    if engine_options is None:
+        return {}
+    if not isinstance(engine_options, Mapping):
+        raise TypeError(f'engine_options is {engine_options!r}; pass a dict, such as {{"backend": "torch"}}.')
+    if "temperature" in engine_options:
+        raise ValueError('engine_options has "temperature", which belongs to the framework; set it there.')
+    known = [field.name for field in fields(EngineOptions)]
+    if unknown := [repr(name) for name in engine_options if name not in known]:
+        raise ValueError(f"engine_options has no option {' or '.join(unknown)}; it takes {', '.join(known)}.")
+    try:
+        EngineOptions(**engine_options)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"engine_options: {error}") from None
+    return dict(engine_options)

@@ -1,0 +1,96 @@
+"""Sums over the sequences of a flat vector of live tokens."""
+
+from bisect import bisect_left
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def on_device(numbers: list[int], device: torch.device) -> Tensor:
+    """Without a wait for the work that the device has in hand."""
+    pinned = torch.tensor(numbers, dtype=torch.long, device="cpu", pin_memory=device.type == "cuda")
+    return pinned.to(device, non_blocking=True)
+
+
+class Sequences:
+    """Consecutive runs of tokens.
+
+    counts: the live tokens here of each sequence, as a list and as the tensor `lengths`.
+    totals: the same over all the ranks of `group`, where the sequences are split across them.
+    weights: each token's value in a fractional mask, by which it then counts in means.
+    """
+
+    def __init__(
+        self,
+        counts: list[int],
+        device: torch.device,
+        group: dist.ProcessGroup | None = None,
+        weights: Tensor | None = None,
+    ) -> None:
+        self.counts, self.totals, self.device, self.group, self.weights = counts, counts, device, group, weights
+        self.cuts = [0, *accumulate(counts)]
+        if group is not None:
+            totals = self.lengths.clone()
+            dist.all_reduce(totals, group=group)
+            self.totals = totals.tolist()
+
+    @cached_property
+    def num_tokens(self) -> float:
+        """On this rank."""
+        return self.cuts[-1] if self.weights is None else self.weights.double().sum().item()
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        return on_device(self.counts, self.device)
+
+    @cached_property
+    def ids(self) -> Tensor:
+        """Each token's sequence."""
+        return torch.repeat_interleave(self.lengths, output_size=self.cuts[-1]) if self.counts else self.lengths
+
+    @cached_property
+    def sizes(self) -> Tensor:
+        """The length of each token's sequence."""
+        if self.weights is not None:
+            return self.sum(self.weights.double()).clamp(min=1)
+        return (self.lengths if self.group is None else on_device(self.totals, self.device))[self.ids]
+
+    def sum(self, values: Tensor) -> Tensor:
+        """For each token, the sum of `values` over its sequence."""
+        return _SequenceSum.apply(values, self)
+
+    def mean(self, values: Tensor) -> Tensor:
+        sums = self.sum(self.weighted(values))
+        return sums / (self.sizes if self.weights is None else self.sizes.to(sums.dtype))
+
+    def weighted(self, values: Tensor) -> Tensor:
+        return values if self.weights is None else values * self.weights.to(values.dtype)
+
+    def part(self, span: slice) -> "Sequences":
+        """The sequences of a span of tokens that cuts none of them."""
+        counts = self.counts[bisect_left(self.cuts, span.start) : bisect_left(self.cuts, span.stop)]
+        return Sequences(counts, self.device, weights=None if self.weights is None else self.weights[span])
+
+
+class _SequenceSum(torch.autograd.Function):
+    """Its own adjoint. Indexing's own gradient would add with atomics, in an order that changes from run to run."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, sequences: Sequences) -> Tensor:
+        ctx.sequences = sequences
+        if len(values):
+            # In float32, the sum of a long sequence's equal gradients drifts.
+            sums = torch.segment_reduce(values.double(), "sum", lengths=sequences.lengths, unsafe=True)
+        else:
+            sums = values.new_zeros(len(sequences.counts), dtype=torch.float64)
+        if sequences.group is not None:
+            dist.all_reduce(sums, group=sequences.group)
+        return sums.to(values.dtype if values.is_floating_point() else torch.float32)[sequences.ids]
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return ctx.sequences.sum(grad_output), None

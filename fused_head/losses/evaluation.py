@@ -1,0 +1,116 @@
+"""The loss: an objective's term for each token, with everything that the options put round it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..engine import Stats
+from .config import LossConfig
+from .loss_inputs import LossInputs
+from .tokens import Tokens, ratio_of
+
+
+class Evaluation(NamedTuple):
+    """The loss, and what was found on the way that the metrics report."""
+
+    loss: Tensor
+    tokens: Tokens
+    old_logps: Tensor
+    full_logps: Tensor
+    correction: Tensor | None
+    kl: Tensor | None
+
+
+def evaluate(config: LossConfig, inputs: LossInputs, stats: Stats, with_policy_term: bool = True) -> Evaluation:
+    """`stats` has a row for each loop of each token. All but the objective sees only the last loop."""
+    logps, entropy, full_logps = _last_loop(stats, inputs.loops)
+    assert entropy is not None
+    full_logps = logps if full_logps is None else full_logps
+    old_logps = logps.detach() if inputs.old_logps is None else inputs.old_logps
+    log_ratio = logps - old_logps
+    ratio = ratio_of(inputs.sequences.mean(log_ratio) if config.level == "sequence" and inputs.sequences else log_ratio)
+    extras = {**inputs.constants, **inputs.extras}
+    if config.objective.takes_loops:
+        extras["loop_logps"] = stats.logps.view(-1, inputs.loops)
+    tokens = Tokens(logps, entropy, log_ratio, ratio, extras, inputs.advantages, inputs.sequences)
+
+    correction = selected = kl = None
+    if with_policy_term:
+        if config.correction.mode and inputs.gen_logps is not None:
+            zero = config.conventions.unscored_weight_is_zero
+            correction = config.correction.weights(old_logps, inputs.gen_logps, inputs.sequences, unscored_is_zero=zero)
+        selected = config.selection.high_entropy(entropy) if config.selection.by_entropy else None
+        each = _policy_term(config, inputs, tokens, old_logps, correction, selected)
+    else:
+        each = 0 * logps
+    if config.penalties.beta and inputs.ref_logps is not None:
+        kl = kl_term(config, tokens, full_logps, inputs.ref_logps)
+        each = each.add(kl, alpha=config.penalties.beta)
+    loss = (inputs.token_weights * each).sum()
+    if config.penalties.entropy_coef:
+        weighted = entropy if inputs.fractional_mask is None else entropy * inputs.fractional_mask
+        loss = loss - config.penalties.entropy_coef / inputs.counts.tokens * _entropy_sum(weighted, selected)
+    return Evaluation(loss, tokens, old_logps, full_logps, correction, kl)
+
+
+def kl_term(config: LossConfig, tokens: Tokens, full_logps: Tensor, ref_logps: Tensor) -> Tensor:
+    """The factor is each token's own ratio, at either importance sampling level."""
+    as_it_is = config.level == "token" or config.conventions.sequence_ratio_in_kl
+    return config.penalties.kl(full_logps, ref_logps, tokens.ratio if as_it_is else ratio_of(tokens.log_ratio))
+
+
+def _last_loop(stats: Stats, loops: int) -> Stats:
+    return stats if loops == 1 else stats.at(slice(loops - 1, None, loops))
+
+
+def _policy_term(
+    config: LossConfig,
+    inputs: LossInputs,
+    tokens: Tokens,
+    old_logps: Tensor,
+    correction: Tensor | None,
+    selected: Tensor | None,
+) -> Tensor:
+    weights = inputs.rollout_weights
+    if correction is not None:
+        weights = correction if weights is None else correction * weights
+    if weights is not None and config.conventions.least_vespo_weight and config.objective.name == "vespo":
+        weights = weights.clamp(min=config.conventions.least_vespo_weight)
+    factors = {name: each for name, each in dict(weights=weights, selected=selected).items() if each is not None}
+    if config.selection.by_drift:
+        factors["near"] = config.selection.near_policy(
+            tokens, old_logps if inputs.gen_logps is None else inputs.gen_logps
+        )
+    if applied := {name: factors.pop(name) for name in config.objective.applies if name in factors}:
+        tokens = replace(tokens, extras={**tokens.extras, **applied})
+    term = config.formula(tokens) if config.objective.built_in else _users_term(config, tokens)
+    for factor in factors.values():
+        term = term * factor
+    return term
+
+
+def _users_term(config: LossConfig, tokens: Tokens) -> Tensor:
+    """A user's formula runs more than once, so it gets copies, which it may edit in place."""
+
+    def copies(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: each.clone() for name, each in values.items() if isinstance(each, Tensor) and each.dim()}
+
+    result = config.formula(replace(tokens, **copies(vars(tokens)), extras={**tokens.extras, **copies(tokens.extras)}))
+    if not isinstance(result, Tensor) or result.shape != tokens.logps.shape:
+        found = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+        raise ValueError(
+            f'The objective "{config.objective.name}" returned {found}; return each token\'s loss, in the shape of '
+            "tokens.logps, and leave the sum to the normalizer."
+        )
+    # A constant, such as zeros for tokens without an advantage, still has a gradient.
+    return result if result.requires_grad else result + 0 * tokens.logps
+
+
+def _entropy_sum(entropy: Tensor, selected: Tensor | None) -> Tensor:
+    """The number of tokens times the mean entropy of the selected ones."""
+    if selected is None:
+        return entropy.sum()
+    return torch.sum(entropy * selected) * len(entropy) / selected.sum().clamp(min=1)

@@ -1,0 +1,1 @@
+"""Checks of arguments and reads across ranks, which every other folder may use."""

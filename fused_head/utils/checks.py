@@ -1,0 +1,77 @@
+"""Checks of arguments, worded alike wherever one is taken."""
+
+import math
+from collections.abc import Collection, Hashable, Mapping
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Fields = TypeVar("Fields")
+
+
+def check_number(
+    name: str, value: object, *, above: float = -math.inf, least: float = -math.inf, most: float = math.inf
+) -> None:
+    """Refuse anything but a finite real number with `above < value` and `least <= value <= most`."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, but is {value!r}; pass a Python int or float.")
+    if not (math.isfinite(value) and above < float(value) and least <= float(value) <= most):
+        bounds = {"above": above, "at least": least, "at most": most}
+        wanted = "".join(f" and {word} {bound:g}" for word, bound in bounds.items() if math.isfinite(bound))
+        raise ValueError(f"{name} must be finite{wanted}, but is {value!r}.")
+
+
+def check_bound(name: str, value: object, **limits: float) -> None:
+    """`check_number` for an option that clips, which infinity turns off."""
+    if not (isinstance(value, Real) and value == math.inf):
+        check_number(name, value, **limits)
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, but is {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name}={value!r} is unknown; choose one of {', '.join(choices)}.")
+
+
+def check_tensor(name: str, value: object, device: torch.device | None = None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, but is a {type(value).__name__}; convert it with torch.as_tensor.")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}, but the rest of the batch is on {device}; move it there.")
+
+
+def check_integers(name: str, value: Tensor) -> None:
+    if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
+        raise TypeError(f"{name} must hold integers, but is {value.dtype}; convert it with .long().")
+
+
+def by_name(kind: type[Fields], values: Mapping[str, Any]) -> Fields:
+    """The dataclass `kind`, from those of `values` that name its fields."""
+    return kind(**{name: values[name] for name in vars(kind)["__dataclass_fields__"] if name in values})
+
+
+def by_index(name: str, values: Any) -> dict[Any, Any]:
+    """One value for each sample, from a dict, a list or a tensor. Tensors hash by identity, so they become numbers."""
+    pairs = values.items() if isinstance(values, Mapping) else enumerate(_plain(values))
+    found = {index: _plain(value) for index, value in pairs}
+    if not all(isinstance(value, Hashable) for value in found.values()):
+        raise ValueError(
+            f"{name} must hold one value for each sample, but holds a list or a row for each; flatten it, or number "
+            "the prompts."
+        )
+    return found
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value

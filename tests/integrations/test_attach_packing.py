@@ -1,0 +1,168 @@
+"""Packed batches under `attach`, against each sequence alone."""
+
+from functools import partial
+from itertools import accumulate
+
+import pytest
+import torch
+import transformers
+from torch.nn.attention.flex_attention import create_block_mask
+from torch.nn.functional import scaled_dot_product_attention
+
+from fused_head import PolicyLoss, attach, token_stats
+from fused_head.integrations.transformers.packing import find_starts
+
+from .models import SIZES, batch, dense_logps, gradient_error, gradients, sharpened, tiny
+
+ONE_ROW, TWO_ROWS = [[4, 2, 3]], [[4, 5], [1, 6, 2]]
+
+
+def marks(rows):
+    """Each way of marking sequences of these lengths."""
+    lengths = [length for row in rows for length in row]
+    positions = torch.cat([torch.arange(length) for length in lengths]).view(len(rows), -1)
+    indices = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).view(len(rows), -1)
+    bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+    visible = (indices[:, None, :, None] == indices[:, None, None, :]).tril()
+    varlen = dict(cu_seq_lens_q=bounds, cu_seq_lens_k=bounds, max_length_q=max(lengths), max_length_k=max(lengths))
+    return {
+        "positions": dict(position_ids=positions),
+        "positions and a mask of ones": dict(position_ids=positions, attention_mask=torch.ones_like(positions)),
+        "cu_seq_lens": varlen,
+        "seq_idx": dict(seq_idx=indices.int()),
+        "the flattening collator's": dict(position_ids=positions, seq_idx=indices.int(), **varlen),
+        "boolean blocks": dict(position_ids=positions, attention_mask=visible),
+        "additive blocks": dict(position_ids=positions, attention_mask=torch.where(visible, 0, torch.finfo().min)),
+        "blocks alone": dict(attention_mask=visible),
+    }
+
+
+def check(model, rows, inputs, alone=lambda _: {}, **options):
+    """Every sequence has an advantage of its own and weighs the same, so a missed boundary shows."""
+    ids, lengths = batch(count=len(rows), length=sum(rows[0]))["input_ids"], [each for row in rows for each in row]
+    advantages = torch.linspace(-1, 2, len(lengths))
+    pieces = [piece[None] for piece in ids.flatten().split(lengths)]
+    logps = [dense_logps(model, each, input_ids=each, **alone(place))[0] for place, each in enumerate(pieces)]
+    loss = -sum(each.sum() / max(each.numel(), 1) * a for each, a in zip(logps, advantages, strict=True)) / len(lengths)
+    exact = gradients(model, loss)
+    head_fn = partial(PolicyLoss("reinforce", normalizer="sequence_mean"), advantages=advantages[:, None], **options)
+    out, _ = attach(model)(ids, labels=ids, **inputs, head_fn=head_fn)
+    torch.testing.assert_close(out.logps[out.logps != 0], torch.cat(logps, 1)[0].float(), rtol=0, atol=2e-5)
+    assert gradient_error(gradients(model, out.loss), exact) < 5e-6
+
+
+@pytest.mark.parametrize("rows", [ONE_ROW, [[1, 1, 4, 1, 2, 1]], TWO_ROWS], ids=str)
+@pytest.mark.parametrize("form", marks(ONE_ROW))
+def test_each_form_gives_each_sequence_alone(form, rows):
+    check(tiny(), rows, marks(rows)[form])
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt2", "qwen3_moe"])
+def test_other_families(family):
+    check(tiny(family), ONE_ROW, marks(ONE_ROW)["positions"])
+
+
+def test_a_mask_for_each_type_of_layer():
+    inputs = marks(ONE_ROW)["boolean blocks"]
+    check(tiny("qwen3"), ONE_ROW, inputs | dict(attention_mask={"full_attention": inputs["attention_mask"]}))
+
+
+def test_a_block_mask_of_flex_attention():
+    visible = marks(TWO_ROWS)["blocks alone"]["attention_mask"]
+    mask = create_block_mask(lambda row, _, query, key: visible[row, 0, query, key], 2, 1, 9, 9, device="cpu")
+    starts = find_starts(dict(attention_mask=mask), torch.Size((2, 9)), torch.zeros(2, 9))
+    assert torch.equal(starts, marks(TWO_ROWS)["positions"]["position_ids"] == 0)
+
+
+def test_several_rows_keep_their_shape():
+    ids = batch(count=2)["input_ids"]
+    stats, _ = attach(tiny())(ids, labels=ids, **marks(TWO_ROWS)["positions"], head_fn=token_stats)
+    assert stats.logps.shape == (2, 8)
+
+
+def test_attention_that_reads_only_cu_seq_lens():
+    def attention(module, query, key, value, _mask, cu_seq_lens_q=None, **_):
+        rows, _, length, _ = query.shape
+        bounds = torch.arange(rows + 1) * length if cu_seq_lens_q is None else cu_seq_lens_q
+        parts = (each.transpose(0, 1).flatten(1, 2).split(bounds.diff().tolist(), 1) for each in (query, key, value))
+        found = [
+            scaled_dot_product_attention(*each, is_causal=True, enable_gqa=True) for each in zip(*parts, strict=True)
+        ]
+        return torch.cat(found, 1).transpose(0, 1).unflatten(0, (rows, length)), None
+
+    transformers.AttentionInterface.register("like_flash", attention)
+    model = tiny()
+    model.config._attn_implementation = "like_flash"
+    check(model, TWO_ROWS, marks(TWO_ROWS)["positions"])
+
+
+@pytest.mark.parametrize("axes", [3, 4])
+def test_qwen3_vl_with_an_image(axes):
+    rope = dict(rope_type="default", rope_theta=1e4, mrope_section=[2, 1, 1], mrope_interleaved=True)
+    vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, patch_size=2, out_hidden_size=32)
+    config = transformers.Qwen3VLConfig(
+        text_config=SIZES | dict(head_dim=8, rope_parameters=rope),
+        vision_config=vision | dict(deepstack_visual_indexes=[], num_position_embeddings=16),
+    )
+    model = sharpened(transformers.Qwen3VLForConditionalGeneration(config))
+    # A token, the positions of a 2 x 2 image, and a token; then plain text.
+    image = torch.tensor([[0, 1, 1, 1, 1, 3], [0, 1, 1, 2, 2, 3], [0, 1, 2, 1, 2, 3]])[:, None]
+    own = [image, torch.arange(3).expand(3, 1, 3)]
+    positions = torch.cat([marks([[6, 3]])["positions"]["position_ids"][None], torch.cat(own, -1)])[-axes:]
+    check(model, [[6, 3]], dict(position_ids=positions), lambda place: dict(position_ids=own[place]))
+
+
+@pytest.mark.parametrize(
+    ("options", "form"),
+    [
+        (dict(cu_seqlens=[0, 4, 6, 9]), None),
+        (dict(cu_seqlens=[0, 4, 6, 9]), "positions"),
+        (dict(cu_seqlens=torch.tensor([0, 3, 5, 8])), "positions"),
+        (dict(segment_ids=torch.tensor([[0, 0, 0, 0, 1, 1, 2, 2]])), "positions"),
+    ],
+    ids=["of the input", "of the input, with positions", "shifted", "segment_ids"],
+)
+def test_boundaries_given_to_head_fn(options, form):
+    check(tiny(), ONE_ROW, marks(ONE_ROW).get(form, {}), **options)
+
+
+@pytest.mark.parametrize("mask", ["2-D", "4-D", "4-D, attending to itself"])
+def test_padding_starts_no_sequence(mask):
+    ids, live = batch(count=2)["input_ids"], torch.tensor([[0, 0, 0, 1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1, 1, 0, 0]])
+    positions = (live.cumsum(1) - 1).masked_fill(live == 0, 0)
+    given = live if mask == "2-D" else (live[:, None, None] * torch.ones(9, 9)).tril().bool()
+    given = given | torch.eye(9, dtype=torch.bool) if "itself" in mask else given
+    inputs = dict(attention_mask=given, position_ids=positions, labels=ids.masked_fill(positions == 0, -100))
+    assert attach(tiny())(ids, **inputs, head_fn=lambda *_, **named: set(named))[0] == {"mask"}
+
+
+def test_a_jump_in_the_positions_masks_nothing():
+    ids, positions = batch(count=1)["input_ids"], torch.tensor([[0, 1, 2, 3, 20, 21, 22, 23, 24]])
+    head_fn = partial(PolicyLoss("gspo"), advantages=torch.ones(1))
+    out, _ = attach(tiny())(ids, shift_labels=ids, position_ids=positions, head_fn=head_fn)
+    assert (out.metrics["num_tokens"], out.metrics["num_segments"]) == (9, 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("family", ["mpt", "recurrent_gemma"])
+def test_a_family_that_mixes_sequences_is_refused(family, dtype):
+    model, ids = attach(tiny(family).to(dtype)), batch(count=1)["input_ids"]
+    with pytest.raises(ValueError, match=r"cannot keep these packed sequences apart: .*padded row"):
+        model(ids, labels=ids, **marks(ONE_ROW)["positions"], head_fn=token_stats)
+    model(ids, labels=ids, position_ids=torch.arange(9)[None], head_fn=token_stats)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "reason"),
+    [
+        (dict(use_cache=True), "leave out use_cache"),
+        (dict(attention_mask=(torch.arange(9) < 8)[None]), "2-D attention_mask"),
+        (dict(attention_mask=torch.ones(1, 1, 9, 9).tril().bool()), "attention_mask and position_ids disagree"),
+        (dict(cu_seq_lens_q=torch.tensor([0, 5, 9])), "disagree on whether a sequence starts at token 4"),
+        (dict(cu_seq_lens_q=torch.tensor([0, 4, 6])), "rise from 0 to the 9 tokens"),
+    ],
+)
+def test_marks_that_would_mix_sequences_are_refused(inputs, reason):
+    ids = batch(count=1)["input_ids"]
+    with pytest.raises(ValueError, match=reason):
+        attach(tiny())(ids, labels=ids, **marks(ONE_ROW)["positions"], **inputs, head_fn=token_stats)

@@ -1,0 +1,64 @@
+"""A part of the package imports only from the parts below it."""
+
+import ast
+from importlib.util import resolve_name
+
+import pytest
+
+import fused_head
+from fused_head import hooks
+
+from .test_docs import ROOT
+
+API = {"policy_loss", "stats", "step", "output", "migration"}
+# What each part may import besides itself. The longest name that matches a module counts.
+MAY_IMPORT = {
+    "utils": set(),
+    "engine.kernels": set(),
+    "engine.backends": {"engine.kernels", "engine.problem", "engine.softmax", "engine.spec", "engine.tiling"},
+    "engine": {"utils"},
+    "inputs": {"utils", *(f"engine.{name}" for name in fused_head.engine.__all__)},
+    "losses": {"utils", "inputs", *(f"engine.{name}" for name in fused_head.engine.__all__)},
+    **{name: {"utils", "engine", "inputs", "losses", *API} for name in (*API, "hooks")},
+    "integrations": {"utils", *fused_head.__all__, *(f"hooks.{name}" for name in hooks.__all__)},
+    "profile": {"utils", "engine", "losses", "policy_loss", "integrations.frameworks"},
+}
+
+
+def inside(name, part):
+    return f"{name}.".startswith(f"{part}.")
+
+
+def forbidden_imports(module, source):
+    """`module` is named from the package, with `__init__` spelt out."""
+    part = max((each for each in MAY_IMPORT if inside(module, each)), key=len)
+    package, names = f"fused_head.{module}".rpartition(".")[0], []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [each.name for each in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            origin = resolve_name("." * node.level + (node.module or ""), package)
+            names += [f"{origin}.{each.name}" for each in node.names]
+    own = [name.removeprefix("fused_head.") for name in names if inside(name, "fused_head")]
+    return [name for name in own if not any(inside(name, each) for each in (part, *MAY_IMPORT[part]))]
+
+
+def test_the_layers():
+    for path in (ROOT / "fused_head").rglob("*.py"):
+        module = ".".join(path.relative_to(ROOT / "fused_head").with_suffix("").parts)
+        assert module == "__init__" or not forbidden_imports(module, path.read_text()), module
+
+
+@pytest.mark.parametrize(
+    ("module", "source"),
+    [
+        ("engine.plan", "import fused_head.losses.config"),
+        ("engine.plan", "import fused_head"),
+        ("engine.plan", "def late():\n    from .. import losses"),
+        ("losses.metrics", "from ..engine.plan import plan_call"),
+        ("integrations.liger", "from fused_head.losses import config"),
+        ("integrations.trl.grpo", "from ...hooks import Batch"),
+    ],
+)
+def test_a_forbidden_import_is_seen(module, source):
+    assert forbidden_imports(module, source)
