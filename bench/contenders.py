@@ -1,8 +1,12 @@
 """Each contender makes a step: a function that runs a job forward and backward, and returns log-probs, dX and dW."""
 
+from unittest.mock import patch
+
 import torch
 
 import fused_head
+from fused_head.engine import problem as engine_problem
+from fused_head.engine import tiling
 
 from .jobs import problem_for
 from .workloads import DEVICE, data_for
@@ -66,6 +70,12 @@ def policy_loss(job):
         return out.loss, out.logps
 
     return step_of(job, forward)
+
+
+def before_hopper(job):
+    """The first matmul as an A100 or an L40 runs it: their tile, and loads through pointers."""
+    step, tile = policy_loss(job), tiling.tiling_for((8, 0), job.workload.dtype, job.workload.width)
+    return patch.object(engine_problem, "tiling_on", lambda *_: tile)(step)
 
 
 def token_stats(job):

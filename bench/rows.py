@@ -60,6 +60,7 @@ def modes():
     yield "one chunk, by chunk_size=16384", job(chunk_size=16_384)
     yield "frozen head", job(mode="frozen")
     yield "no gradient", job(mode="score")
+    yield "the first matmul of cards before Hopper", job(), contenders.before_hopper
 
 
 def budgets():

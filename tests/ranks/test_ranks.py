@@ -30,3 +30,9 @@ def outcomes(ranks, folder):
 def test_scenario(tmp_path_factory, ranks, name):
     for outcome in outcomes(ranks, tmp_path_factory.getbasetemp()):
         assert outcome[name] is None, outcome[name]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("process_group", ["gloo", "nccl"])
+def test_on_a_gpu(tmp_path, process_group):
+    subprocess.run([sys.executable, "-m", "tests.ranks.on_gpu", process_group, tmp_path], timeout=300, check=True)
