@@ -1,5 +1,6 @@
 """A language model's head and its RL loss in one call, without full logits."""
 
+from .distillation_loss import DistillationLoss
 from .engine import Head
 from .integrations.transformers import attach, detach
 from .losses import Tokens, objective
@@ -8,4 +9,14 @@ from .stats import token_stats
 from .step import LogicalStep
 
 __version__ = "0.1.0"
-__all__ = ["Head", "LogicalStep", "PolicyLoss", "Tokens", "attach", "detach", "objective", "token_stats"]
+__all__ = [
+    "DistillationLoss",
+    "Head",
+    "LogicalStep",
+    "PolicyLoss",
+    "Tokens",
+    "attach",
+    "detach",
+    "objective",
+    "token_stats",
+]

@@ -1,4 +1,4 @@
-"""The results of the two entry points."""
+"""The results of the entry points."""
 
 from dataclasses import dataclass
 
@@ -8,11 +8,18 @@ from torch.utils._pytree import register_dataclass
 
 @dataclass
 class TokenStats:
-    """Differentiable, in the shape of `token_ids`, and 0 where masked. What was not asked for is None."""
+    """Differentiable, in the shape of `token_ids`, and 0 where masked. What was not asked for is None.
+
+    `score_logps`, `top_ids` and `top_logps` have one more axis. `top_ids` is -1 where masked.
+    """
 
     logps: Tensor
     entropy: Tensor | None
     full_logps: Tensor | None
+    score_logps: Tensor | None = None
+    top_ids: Tensor | None = None
+    top_logps: Tensor | None = None
+    logsumexp: Tensor | None = None
 
 
 @dataclass
@@ -28,6 +35,17 @@ class LossOutput:
     metrics: dict[str, Tensor]
 
 
+@dataclass
+class DistillationOutput:
+    """`divergence` and the student's `logps` are differentiable, in the shape of `token_ids`, and 0 where masked."""
+
+    loss: Tensor
+    divergence: Tensor
+    logps: Tensor
+    metrics: dict[str, Tensor]
+
+
 # DDP and FSDP look through a module's output for the tensors to hook.
 register_dataclass(TokenStats)
 register_dataclass(LossOutput)
+register_dataclass(DistillationOutput)

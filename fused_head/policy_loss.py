@@ -57,6 +57,7 @@ class PolicyLoss(nn.Module):
         sequence_group: dist.ProcessGroup | None = None,
         temperature: float | Tensor | None = None,
         support_ids: Tensor | None = None,
+        score_ids: Tensor | None = None,
         loop_weights: Tensor | None = None,
         step: LogicalStep | None = None,
         extras: Mapping[str, Any] | None = None,
@@ -125,6 +126,7 @@ def check_call(
         looped=config.objective.takes_loops,
         skip_zero_advantages=config.skips_zero_advantages,
         fractional_mask=config.conventions.fractional_mask,
+        logsumexp=config.reads_logsumexp,
     )
     needs_sequences = config.sums_sequences or config.normalizer.needs_sequences
     if needs_sequences and not batch.layout.has_sequences:

@@ -20,26 +20,44 @@ def token_stats(
     cu_seqlens: Boundaries | None = None,
     segment_ids: Tensor | None = None,
     support_ids: Tensor | None = None,
+    score_ids: Tensor | None = None,
     entropy: bool = True,
     full_logps: bool = False,
+    top_logps: int | None = None,
+    logsumexp: bool = False,
     temperature: float | Tensor = 1.0,
     top_k: int | None = None,
     top_p: float | None = None,
     chunk_size: int | None = None,
     max_workspace: int | None = None,
     backend: str = "auto",
+    grad_samples: int | None = None,
 ) -> TokenStats:
     """The log-prob of each of `token_ids`, which `hidden[..., t, :]` predicts, and the entropy there.
 
     Under `top_k`, `top_p` or `support_ids` both are those of the truncated softmax, and `full_logps=True` adds the
-    untruncated log-probs. A bare `lm_head` carries no soft cap or logit scale: pass a `Head` for such models.
+    untruncated log-probs. `score_ids` adds the log-probs at any ids, `top_logps` those of the likeliest, and
+    `logsumexp` that of the logits. A bare `lm_head` carries no soft cap or logit scale: pass a `Head` for such models.
     """
-    check_flag("entropy", entropy)
-    check_flag("full_logps", full_logps)
-    batch = Batch(by_name(Arguments, locals()), by_name(EngineOptions, locals()))
-    stats, unflatten = engine.run(batch.problem, GradPrediction(), full_logps).stats, batch.layout.unflatten
-    return TokenStats(
+    for name, flag in dict(entropy=entropy, full_logps=full_logps, logsumexp=logsumexp).items():
+        check_flag(name, flag)
+    arguments, options = by_name(Arguments, locals()), by_name(EngineOptions, locals())
+    batch = Batch(arguments, options, top_logps=top_logps, logsumexp=logsumexp)
+    spec, unflatten = batch.problem.spec, batch.layout.unflatten
+    asked = dict(
+        full_logps=full_logps and batch.truncated, logsumexp=logsumexp, score_logps=spec.score_size or top_logps
+    )
+    prediction = GradPrediction(other_grads=frozenset(name for name, each in asked.items() if each))
+    stats = (result := engine.run(batch.problem, prediction, full_logps)).stats
+    found = TokenStats(
         logps=unflatten(stats.logps),
         entropy=unflatten(stats.entropy) if entropy and stats.entropy is not None else None,
         full_logps=unflatten(stats.logps if stats.full_logps is None else stats.full_logps) if full_logps else None,
+        logsumexp=None if stats.logsumexp is None else unflatten(stats.logsumexp),
     )
+    if stats.score_logps is not None and spec.score_size:
+        found.score_logps = unflatten(stats.score_logps[:, : spec.score_size])
+    if stats.score_logps is not None and top_logps:
+        found.top_logps = unflatten(stats.score_logps[:, spec.score_size :])
+        found.top_ids = unflatten(result.picked_ids()[:, spec.score_size :].clone(), masked=-1)
+    return found

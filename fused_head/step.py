@@ -13,14 +13,14 @@ from .inputs.micro_batches import plan_micro_batches
 from .losses import metrics
 from .losses.advantages import group_advantages
 from .losses.normalizers import Counts
-from .output import LossOutput
+from .output import DistillationOutput, LossOutput
 from .utils.checks import check_flag, check_number, check_tensor
 from .utils.ranks import from_every_rank
 
 
 @dataclass(frozen=True)
 class LogicalStep:
-    """The counts of one optimiser update. With `step=`, each call returns its share of the single batch's loss.
+    """The counts of one optimiser update. With `step=`, each call returns its part of the single batch's loss.
 
     Build one with `from_masks`. `num_sequences` is None if a packed micro-batch came without its boundaries.
     """
@@ -60,7 +60,12 @@ class LogicalStep:
         return cls(sum(count for count, _ in pieces), total, len(masks), len(pieces), group, sizes)
 
     def scaled_loss(
-        self, out: LossOutput, *, micro_batches: bool = False, ranks: bool = False, loss_scale: float | Tensor = 1.0
+        self,
+        out: LossOutput | DistillationOutput,
+        *,
+        micro_batches: bool = False,
+        ranks: bool = False,
+        loss_scale: float | Tensor = 1.0,
     ) -> Tensor:
         """`out.loss` times what the framework will divide by. It takes the output, so it cannot be applied twice.
 
@@ -68,9 +73,9 @@ class LogicalStep:
         ranks: it averages gradients over the step's group, as DDP and FSDP do.
         loss_scale: a loss scale that no GradScaler applies already.
         """
-        if not isinstance(out, LossOutput):
+        if not isinstance(out, LossOutput | DistillationOutput):
             raise TypeError(
-                "scaled_loss takes the output of PolicyLoss, not its loss, so that it is applied only once."
+                "scaled_loss takes the whole output of a loss, not its .loss, so that it is applied only once."
             )
         check_flag("micro_batches", micro_batches)
         check_flag("ranks", ranks)

@@ -89,7 +89,8 @@ def our_stats(case, outputs=("logps",), **options):
     hidden, weight, bias = leaves = case.leaves()
     head = Head(weight, bias=bias, **case.transform)
     options = {"mask": case.mask, "temperature": case.temperature, "full_logps": True} | options
-    stats = vars(token_stats(hidden, head, case.ids, **options))
+    found = token_stats(hidden, head, case.ids, **options)
+    stats = {name: getattr(found, name) for name in ("logps", "entropy", *["full_logps"] * options["full_logps"])}
     return results(probe_loss(case, outputs, stats), leaves, **stats)
 
 

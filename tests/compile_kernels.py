@@ -16,8 +16,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
-from fused_head import Head, PolicyLoss, token_stats
+from fused_head import DistillationLoss, Head, PolicyLoss, token_stats
 from fused_head.engine import problem, tiling
+from fused_head.engine.backends import triton_sparse
 
 
 def compile_only(architecture):
@@ -34,6 +35,8 @@ def compile_only(architecture):
     )
     triton.JITFunction.run = warm_up
     problem.tiling_on = lambda _, *head: tiling.tiling_for(divmod(architecture, 10), *head)
+    # So that even these short calls cut their sums into pieces.
+    triton_sparse.PIECE = 8
     return kernels
 
 
@@ -51,6 +54,12 @@ def exercise(count):
     token_stats(*inputs(torch.bfloat16, full=True), top_k=5, top_p=0.9, **options).entropy.sum().backward()
     support = torch.zeros(1, count, 3, dtype=torch.long)
     token_stats(*inputs(torch.bfloat16), support_ids=support, **options).logps.sum().backward()
+    token_stats(*inputs(torch.bfloat16), grad_samples=64, score_ids=support, **options).logps.sum().backward()
+    token_stats(*inputs(torch.bfloat16, full=True), top_p=0.9, grad_samples=64, **options).entropy.sum().backward()
+    token_stats(*inputs(torch.bfloat16, full=True), top_logps=2, **options)
+    teacher = dict(zip(("teacher_hidden", "teacher_head"), inputs(torch.bfloat16, full=True), strict=False))
+    for kind, more in dict(forward_kl={}, reverse_kl={}, jsd=dict(temperature=2.0, cross_entropy_coef=1.0)).items():
+        DistillationLoss(kind, **more, **options)(*inputs(torch.bfloat16, full=True), **teacher)
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         PolicyLoss("cross_entropy", **options)(*inputs(dtype, full=True)).loss.backward()
 

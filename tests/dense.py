@@ -43,6 +43,34 @@ def stats(logits, ids, mask, **truncation):
     return tuple(torch.where(mask, each, 0) for each in (logps, entropy, full))
 
 
+def more_stats(logits, ids, mask, score_ids, top, **truncation):
+    """The log-probs at `score_ids` and at the `top` likeliest ids, and the logsumexp."""
+    if any(each is not None for each in truncation.values()):
+        logits = logits.masked_fill(~kept_set(logits, ids.clamp(min=0), **truncation), -math.inf)
+    logps, live = logits.log_softmax(-1), mask[..., None]
+    scored = torch.where(live & (score_ids >= 0), logps.gather(-1, score_ids.clamp(min=0)), 0)
+    return scored, torch.where(live, logps.topk(top).values, 0), torch.where(mask, logits.logsumexp(-1), 0)
+
+
+def kl(first, second):
+    """From log-probs. An outcome that `first` never has adds nothing."""
+    never = first == -math.inf
+    return (first.exp() * (first.masked_fill(never, 0) - second.masked_fill(never, 0))).sum(-1)
+
+
+def divergence(kind, logq, logp, jsd_beta=0.5):
+    if kind != "jsd":
+        return kl(logp, logq) if kind == "forward_kl" else kl(logq, logp)
+    mixture = (jsd_beta * logp.exp() + (1 - jsd_beta) * logq.exp()).clamp(min=torch.finfo(logq.dtype).tiny).log()
+    return jsd_beta * kl(logp, mixture) + (1 - jsd_beta) * kl(logq, mixture)
+
+
+def top_k_outcomes(logps, tail):
+    if tail == "bucket":
+        return torch.cat([logps, (-logps.logsumexp(-1, keepdim=True).clamp(max=-1e-7).expm1()).log()], -1)
+    return logps.log_softmax(-1) if tail == "renormalize" else logps
+
+
 def exp(log_ratio):
     return log_ratio.clamp(-20, 20).exp()
 

@@ -166,7 +166,9 @@ def test_gradcheck(options):
 
     def stats(hidden, weight, bias):
         head = Head(weight, bias=bias, softcap=4.0, logit_scale=0.7)
-        return tuple(vars(token_stats(hidden, head, case.ids, mask=case.mask, full_logps=True, **options)).values())
+        more = dict(full_logps=True, logsumexp=True, score_ids=case.ids[..., None].expand(-1, -1, 2))
+        found = token_stats(hidden, head, case.ids, mask=case.mask, **more, **options)
+        return tuple(each for each in vars(found).values() if each is not None)
 
     # A second backward pass recomputes, so it sums in another order.
     assert torch.autograd.gradcheck(stats, case.leaves(), nondet_tol=1e-13)

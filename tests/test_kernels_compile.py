@@ -10,7 +10,15 @@ import pytest
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 KERNELS = {
     *("target_scores", "score_tiles", "merge_tiles", "finish_exponentials", "scores_to_gradient", "scale_rows"),
-    *("truncate_rows", "picked_scores", "weighted_rows"),
+    *(
+        "truncate_rows",
+        "picked_scores",
+        "weighted_rows",
+        "draw_entries",
+        "scores_at_ids",
+        "group_peaks",
+        "divergence_rows",
+    ),
 }
 
 

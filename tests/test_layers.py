@@ -10,12 +10,15 @@ from fused_head import hooks
 
 from .test_docs import ROOT
 
-API = {"policy_loss", "stats", "step", "output", "migration"}
+API = {"policy_loss", "distillation_loss", "stats", "step", "output", "migration"}
 # What each part may import besides itself. The longest name that matches a module counts.
 MAY_IMPORT = {
     "utils": set(),
-    "engine.kernels": set(),
-    "engine.backends": {"engine.kernels", "engine.problem", "engine.softmax", "engine.spec", "engine.tiling"},
+    "engine.kernels": {"engine.entries"},
+    "engine.backends": {
+        "utils",
+        *(f"engine.{name}" for name in ["kernels", "entries", "problem", "row_stats", "softmax", "spec", "tiling"]),
+    },
     "engine": {"utils"},
     "inputs": {"utils", *(f"engine.{name}" for name in fused_head.engine.__all__)},
     "losses": {"utils", "inputs", *(f"engine.{name}" for name in fused_head.engine.__all__)},

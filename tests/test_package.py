@@ -10,22 +10,27 @@ from dataclasses import fields
 from pathlib import Path
 
 import fused_head
-from fused_head import Head, LogicalStep, PolicyLoss, Tokens, attach, detach, objective, token_stats
+from fused_head import DistillationLoss, Head, LogicalStep, PolicyLoss, Tokens, attach, detach, objective, token_stats
 from fused_head.losses.config import PARTS
 from fused_head.losses.registry import find
-from fused_head.output import LossOutput, TokenStats
+from fused_head.output import DistillationOutput, LossOutput, TokenStats
 
 from .test_docs import ROOT, blocks
 
-ENGINE = "temperature=1.0, top_k=None, top_p=None, chunk_size=None, max_workspace=None, backend='auto'"
+ENGINE = (
+    "temperature=1.0, top_k=None, top_p=None, chunk_size=None, max_workspace=None, backend='auto', grad_samples=None"
+)
 SIGNATURES = {
     Head: "weight, *, bias=None, logit_scale=1.0, softcap=None, group=None",
     PolicyLoss: "loss_type='grpo', **options",
     PolicyLoss.forward: "self, hidden, head, token_ids, *, advantages=None, mask=None, old_logps=None, ref_logps=None, "
     "gen_logps=None, rollout_weights=None, cu_seqlens=None, segment_ids=None, sequence_group=None, temperature=None, "
-    "support_ids=None, loop_weights=None, step=None, extras=None",
+    "support_ids=None, score_ids=None, loop_weights=None, step=None, extras=None",
     token_stats: "hidden, head, token_ids, *, mask=None, cu_seqlens=None, segment_ids=None, support_ids=None, "
-    f"entropy=True, full_logps=False, {ENGINE}",
+    f"score_ids=None, entropy=True, full_logps=False, top_logps=None, logsumexp=False, {ENGINE}",
+    DistillationLoss: "loss_type='forward_kl', **options",
+    DistillationLoss.forward: "self, hidden, head, token_ids, *, mask=None, teacher_hidden=None, teacher_head=None, "
+    "teacher_ids=None, teacher_logps=None, cu_seqlens=None, segment_ids=None, sequence_group=None, step=None",
     objective: "name, *, normalizer='token_mean', needs='token', entropy_gradient=False",
     LogicalStep.from_masks: "masks, *, cu_seqlens=None, segment_ids=None, group=None",
     LogicalStep.scaled_loss: "self, out, *, micro_batches=False, ranks=False, loss_scale=1.0",
@@ -39,7 +44,8 @@ SIGNATURES = {
 }
 FIELDS = {
     LossOutput: "loss logps entropy metrics",
-    TokenStats: "logps entropy full_logps",
+    TokenStats: "logps entropy full_logps score_logps top_ids top_logps logsumexp",
+    DistillationOutput: "loss divergence logps metrics",
     Tokens: "logps entropy log_ratio ratio extras",
     LogicalStep: "num_tokens num_sequences",
 }
@@ -74,6 +80,7 @@ def plain_signature(function):
 
 def test_public_names():
     assert fused_head.__all__ == [
+        "DistillationLoss",
         "Head",
         "LogicalStep",
         "PolicyLoss",

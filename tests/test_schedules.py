@@ -11,6 +11,9 @@ from .cases import make_case
 TABLE = [
     (Facts(support=True, gradient=False), Schedule.SUPPORT, "support_ids"),
     (Facts(gradient=False, one_chunk=True), Schedule.FORWARD_ONLY, "nothing needs"),
+    (Facts(sampled=True, gradient=False), Schedule.FORWARD_ONLY, "nothing needs"),
+    (Facts(sampled=True, few_kept=True, one_chunk=True), Schedule.SAMPLED, "grad_samples"),
+    (Facts(few_kept=True, one_chunk=True, predictable=True), Schedule.SPARSE_TOP_K, "top k"),
     (Facts(one_chunk=True), Schedule.ONE_CHUNK, "one chunk"),
     (Facts(one_chunk=True, frozen_head=True, room_for_sums=False), Schedule.ONE_CHUNK, "one chunk"),
     (Facts(one_chunk=True, predictable=True, other_grads=True), Schedule.ONE_CHUNK, "one chunk"),
@@ -45,6 +48,7 @@ def test_the_table_has_every_schedule():
         ("grpo", dict(chunk_size=None, entropy_coef=0.1), ("hidden", "weight"), Schedule.ONE_CHUNK),
         ("kl_cov", {}, ("hidden",), Schedule.EARLY_HIDDEN_GRAD),
         ("grpo", {}, ("weight",), Schedule.PREDICTED),
+        ("kl_cov", dict(grad_samples=4), ("weight",), Schedule.SAMPLED),
         ("gspo", dict(chunk_size=3), ("weight",), Schedule.RECOMPUTE_BY_VOCAB),
         ("kl_cov", dict(top_p=0.9), ("weight",), Schedule.RECOMPUTE_BY_TOKENS),
     ],

@@ -142,6 +142,10 @@ def test_a_frozen_head_has_no_buffer_of_its_size(real_backend):
         dict(support=True),
         dict(kind="kl_cov"),
         dict(support=True, beta=0.1),
+        dict(grad_samples=256, entropy_coef=0.1),
+        dict(grad_samples=64, top_p=0.9, beta=0.1),
+        dict(grad_samples=16, support=True, beta=0.1),
+        dict(top_k=5),
     ],
     ids=str,
 )
@@ -152,7 +156,7 @@ def test_max_workspace_is_never_exceeded(real_backend, dtype, options):
     size = (
         dict(shape=(8, 512), width=512, vocabulary=30_001)
         if DEVICE == "cuda"
-        else dict(shape=(4, 128), vocabulary=2001)
+        else dict(shape=(4, 128), vocabulary=2049)
     )
     case, options = make_case(dtype, bias=True, **size), options | dict(backend=real_backend)
     least = least_workspace(partial(workspace, case, **options))

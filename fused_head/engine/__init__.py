@@ -4,8 +4,8 @@ from .head import Head, LowRankHead
 from .options import EngineOptions
 from .plan import Plan
 from .prediction import GradPrediction, WarnOnce
-from .problem import Problem, prepare_problem
-from .run import Result, run
+from .problem import Problem, prepare_problem, with_teacher
+from .run import Result, run, sharing_budget
 from .shards import Shard
 from .softmax import Stats
 
@@ -22,4 +22,6 @@ __all__ = [
     "WarnOnce",
     "prepare_problem",
     "run",
+    "sharing_budget",
+    "with_teacher",
 ]

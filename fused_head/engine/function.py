@@ -4,48 +4,56 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from ..utils.tuples import map_tensors
 from .backends import backend_for
+from .chunks import score_chunk
 from .plan import Plan
 from .prediction import GradPrediction
 from .problem import Inputs
-from .schedules import FORWARD_PASSES, SavedStats, recompute, refuse_second_derivative
+from .row_stats import RowStats
+from .schedules import FORWARD_PASSES, recompute, refuse_second_derivative
 from .softmax import Stats
 
 
 class HeadStats(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, prediction: GradPrediction, *tensors: Any) -> tuple[Tensor | None, ...]:
-        inputs = Inputs(*tensors)
+    def forward(ctx: Any, plan: Plan, prediction: GradPrediction, inputs: Inputs, *leaves: Any) -> tuple[Any, ...]:
+        """Gives the `RowStats`, and then the fields of a `Stats`. `leaves` are the hidden states, weight and bias."""
         with torch.cuda.device_of(inputs.hidden):
-            backend = backend_for(inputs, plan.spec, plan.store)
-            saved = SavedStats(inputs.logit_multiplier, bool(plan.spec.truncation))
+            backend, found = backend_for(inputs, plan.spec, plan.store), {}
             for chunk in plan.forward_only:
-                saved.write(chunk, backend.forward(backend.rows.at(chunk), keep=None))
+                found[chunk.start] = score_chunk(backend, backend.rows.at(chunk), keep=None).stats
             forward_pass = FORWARD_PASSES.get(plan.schedule)
-            ctx.prepared = forward_pass and forward_pass(backend, plan, prediction, saved)
-        ctx.spec, ctx.prediction, ctx.softmax = plan.spec, prediction, saved.softmax
-        ctx.save_for_backward(*inputs)
+            ctx.prepared = forward_pass and forward_pass(backend, plan, prediction, found)
+        stats = RowStats.joined(found, plan.spec, inputs.logit_multiplier)
+        ctx.plan, ctx.prediction, ctx.stats = plan, prediction, stats
+        tensors, ctx.layout = tree_flatten((inputs, ctx.prepared and ctx.prepared.hand_over()))
+        ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(softmax := saved.softmax)
         # Copies, so that a caller's in-place edit cannot reach what the backward pass reads.
-        return *(None if each is None else each.clone() for each in saved.stats), softmax
+        return stats, *map_tensors(Tensor.clone, stats.outputs(plan.spec, inputs.logit_multiplier))
 
     @staticmethod
-    def backward(ctx: Any, logps: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, _: None, logps: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        inputs, prediction = Inputs(*ctx.saved_tensors), ctx.prediction
-        if not prediction.other_grads:
+        (inputs, saved), prediction = tree_unflatten(ctx.saved_tensors, ctx.layout), ctx.prediction
+        grad_outputs = Stats(torch.zeros_like(inputs.logit_multiplier) if logps is None else logps, *others)
+        if saved is None:
             # A term with a coefficient of 0 should not cost the work that was done ahead.
-            others = tuple(each if each is not None and each.any() else None for each in others)
-        grad_outputs = Stats(torch.zeros_like(inputs.logit_multiplier) if logps is None else logps, *others[:2])
+            unexpected = grad_outputs.others - prediction.other_grads
+            zeros: dict[str, Any] = {name: None for name in unexpected if not getattr(grad_outputs, name).any()}
+            grad_outputs = grad_outputs._replace(**zeros)
         gradients = None
-        if ctx.prepared is not None:
+        if saved is not None:
+            gradients = ctx.prepared.backward(inputs, ctx.stats, grad_outputs, saved)
+        elif ctx.prepared is not None:
             # Its buffers become the gradients, so it serves once, and a second backward pass recomputes.
             prepared, ctx.prepared = ctx.prepared, None
-            gradients = prepared.backward(inputs, grad_outputs)
+            gradients = prepared.backward(inputs, ctx.stats, grad_outputs, None)
             del prepared
             if gradients is None and prediction.warning and grad_outputs.logps.isfinite().all():
                 prediction.warning.warn()
-        hidden, weight, bias = gradients or recompute(inputs, ctx.spec, ctx.softmax, grad_outputs)
-        return None, None, None if hidden is None else ctx.spec.shard.sum(hidden), weight, bias, None, None, None, None
+        hidden, weight, bias = gradients or recompute(inputs, ctx.plan.backward_spec, ctx.stats, grad_outputs)
+        return None, None, None, None if hidden is None else ctx.plan.spec.shard.sum(hidden), weight, bias

@@ -1,6 +1,7 @@
 """What each schedule allocates: its peak, less the gradients that it returns and vectors of one entry a row."""
 
 from .choice import Schedule
+from .entries import PIECE
 from .spec import Spec, Store
 from .tiling import STRIP_COLUMNS, STRIP_ELEMENTS, cdiv
 
@@ -10,20 +11,33 @@ BIAS_COLUMNS = 8
 ALLOCATOR_SLACK = 8 * 2**20
 # A softmax over `support_ids`, its derivative and the sort of its ids, in float64 and int64.
 BYTES_PER_SUPPORT_ID = 20 * 8
+# The same for `score_ids`: the results, their gradients, and the exact entries or the check of a prediction.
+BYTES_PER_SCORE_ID = 24 * 8
+# The groups of columns among which one of a row's likeliest ids is sought.
+BYTES_PER_TOP_ID = 768
+# A stable sort of int32 keys holds them, their int64 places, and two more copies of both.
+SORT_BYTES = 3 * (4 + 8)
 # How many of the torch back end's temporaries are alive at once, at most, counting a sort's indices and scratch.
 STRIP_TEMPORARIES = 16
 
 
-def workspace_bytes(schedule: Schedule, spec: Spec, store: Store, size: int) -> int:
-    """A bound, when a chunk has `size` tokens, or `size` entries of the vocabulary under RECOMPUTE_BY_VOCAB."""
+def workspace_bytes(schedule: Schedule, spec: Spec, store: Store, size: int, later: bool = False) -> int:
+    """A bound, when a chunk has `size` tokens, or `size` entries of the vocabulary under RECOMPUTE_BY_VOCAB.
+
+    `later`: whether a backward pass, with a workspace of its own, will make the gradients.
+    """
     vocabulary = spec.shard.widest
-    held = spec.copied_bytes + ALLOCATOR_SLACK * spec.on_gpu
+    held = spec.held_bytes + ALLOCATOR_SLACK * spec.on_gpu
     held += vocabulary * (BIAS_COLUMNS + 2) * spec.sum_dtype.itemsize * spec.has_bias
+    held += spec.rows * (spec.score_size + spec.top_size) * BYTES_PER_SCORE_ID
     match schedule:
         case Schedule.FORWARD_ONLY:
-            return held + _chunk(spec, store, size, vocabulary, keep=False)
+            # Gradients that are made later leave their room to this pass.
+            return held + max(_chunk(spec, store, size, vocabulary, keep=False) - gradient_bytes(spec) * later, 0)
         case Schedule.SUPPORT:
             return held + _support(spec)
+        case Schedule.SAMPLED | Schedule.SPARSE_TOP_K:
+            return held + held_by_entries(spec) + _sparse(spec, store, size)
         case Schedule.RECOMPUTE_BY_VOCAB:
             # The scaled hidden states live in the memory of dX until that is written.
             borrowed = spec.grads.hidden == spec.matrix_dtype != spec.sum_dtype and spec.trained_width == spec.width
@@ -50,8 +64,20 @@ def held_by_support(spec: Spec) -> int:
     return 2 * gradient_bytes(spec) + spec.rows * spec.support_size * BYTES_PER_SUPPORT_ID
 
 
+def held_by_entries(spec: Spec) -> int:
+    """What the sparse schedules keep from the forward pass to the backward pass."""
+    return spec.rows * spec.slots * spec.draws * (4 + 2 * spec.sum_dtype.itemsize)
+
+
 def _chunk(spec: Spec, store: Store, rows: int, columns: int, keep: bool = True) -> int:
-    """The work on that many scores, with or without keeping them for the gradient."""
+    """The work on that many scores of each head, with or without keeping them for the gradient."""
+    if spec.teacher:
+        # The gradient takes the place of the student's scores.
+        return sum(_scores(each, store, rows, columns, keep=False) for each in (spec, spec.teacher.spec))
+    return _scores(spec, store, rows, columns, keep) + rows * spec.top_size * BYTES_PER_TOP_ID
+
+
+def _scores(spec: Spec, store: Store, rows: int, columns: int, keep: bool) -> int:
     if spec.tiling is None:
         strip = min(max(STRIP_ELEMENTS, columns, spec.width), rows * max(columns, spec.width))
         upcast = (rows + min(columns, STRIP_COLUMNS)) * spec.width * (spec.dtype != spec.sum_dtype)
@@ -60,8 +86,10 @@ def _chunk(spec: Spec, store: Store, rows: int, columns: int, keep: bool = True)
     # Recomputed exponentials need no sums. One tile's sums are vectors, and so are not counted: the narrowest chunk of
     # the vocabulary then fits the budget whichever outputs turn out to have a gradient.
     sums = 12 * (tiles - 1) * (columns >= spec.shard.widest or store is Store.SCORES)
-    ranking = 48 * tiles * bool(spec.truncation)
-    each = stored * bool(keep or ranking) + spec.dtype.itemsize * (keep and stored != spec.dtype.itemsize)
+    ranking = 48 * tiles * bool(spec.truncation or spec.top_size)
+    each = stored * (keep or store is Store.EXACT_SCORES) + spec.dtype.itemsize * (
+        keep and stored != spec.dtype.itemsize
+    )
     return rows * (sums + ranking + tiles * spec.tiling.columns * each)
 
 
@@ -84,10 +112,29 @@ def _scaled_hidden(spec: Spec, rows: int) -> int:
     return rows * spec.trained_width * spec.matrix_dtype.itemsize * bool(spec.grads.weight)
 
 
-def _support(spec: Spec) -> int:
-    rows, width, size, vocabulary = spec.rows, spec.width, spec.support_size, spec.shard.widest
-    total = rows * size * BYTES_PER_SUPPORT_ID + rows * width * 4 * (spec.shard.group is not None) + vocabulary * 32
+def _sparse(spec: Spec, store: Store, rows: int) -> int:
+    """The chunk and the sort of the entries are both freed before the first gradient is made."""
+    vocabulary, itemsize = spec.shard.widest, spec.sum_dtype.itemsize
+    slots = spec.slots * spec.draws + spec.score_size + spec.top_size + spec.logsumexp
+    # The draw's scratch: up to 16 bytes for each tile of 128 columns, and 48 for each slot.
+    drawing = _chunk(spec, store, rows, vocabulary, keep=store is Store.SCORES) + rows * (
+        vocabulary // 8 + 48 * slots + 512
+    )
+    gradient = spec.rows * slots * (4 + itemsize)
+    sorting = gradient + spec.rows * slots * (SORT_BYTES + 2 * itemsize)
+    multiplying = 2 * gradient + _sparse_products(spec, slots)
+    return max(drawing - gradient_bytes(spec), sorting - gradient_bytes(spec), multiplying)
+
+
+def _sparse_products(spec: Spec, slots: int) -> int:
+    rows, width, vocabulary = spec.rows, spec.width, spec.shard.widest
+    total = rows * width * spec.sum_dtype.itemsize * (spec.shard.group is not None) + vocabulary * 32
     if spec.tiling is None:
-        strip = min(max(STRIP_ELEMENTS, size * width), rows * size * width)
-        total += (2 * (rows + vocabulary) * width + 4 * strip) * spec.sum_dtype.itemsize
-    return total
+        return total + 2 * (rows + vocabulary) * width * spec.sum_dtype.itemsize
+    return total + cdiv(rows * slots, PIECE) * (4 * width + 64)
+
+
+def _support(spec: Spec) -> int:
+    ids, width = spec.rows * spec.support_size, spec.width
+    strip = 0 if spec.tiling else min(max(STRIP_ELEMENTS, spec.support_size * width), ids * width)
+    return ids * BYTES_PER_SUPPORT_ID + _sparse_products(spec, spec.support_size) + 4 * strip * spec.sum_dtype.itemsize

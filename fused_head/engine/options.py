@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..utils.checks import check_choice, check_count, check_number
+from .entries import MAX_SLOTS
 
 
 class Truncation(NamedTuple):
@@ -18,6 +19,7 @@ class EngineOptions:
     chunk_size: int | None = None
     max_workspace: int | None = None
     backend: str = "auto"
+    grad_samples: int | None = None
 
     def __post_init__(self) -> None:
         if self.top_k is not None:
@@ -30,6 +32,13 @@ class EngineOptions:
         if self.max_workspace is not None:
             check_number("max_workspace", self.max_workspace, above=0)
         check_choice("backend", self.backend, ("auto", "triton", "torch"))
+        if self.grad_samples is not None:
+            check_count("grad_samples", self.grad_samples, least=4)
+            if self.grad_samples > MAX_SLOTS:
+                raise ValueError(
+                    f"grad_samples must be at most {MAX_SLOTS}, but is {self.grad_samples}; more would be no faster "
+                    "than the exact gradient, which grad_samples=None gives."
+                )
 
     def truncation(self, vocabulary: int) -> Truncation | None:
         top_k = int(self.top_k) if self.top_k is not None and 0 < self.top_k < vocabulary else None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..utils.tuples import map_tensors
 from .softmax import Stats
 
 # The relative error that a prediction may leave, in units of the machine epsilon of the per-token gradients.
@@ -34,16 +35,17 @@ class WarnOnce:
 class GradPrediction:
     """Lets the forward pass accumulate gradients. A wrong prediction costs time, never a wrong result.
 
-    predict: from a chunk and its statistics to their gradients, up to one factor for the whole call.
+    predict: from a chunk and its statistics to their gradients, up to one factor for the whole call. The statistics
+        may lack the divergence.
     cuts: the sorted rows, from 0 to n, at which a chunk may end; None for anywhere.
-    other_grads: whether `entropy` or `full_logps` will have a gradient, which costs a pass over each chunk.
+    other_grads: the outputs besides the log-probs that may have a gradient.
     zero_grad_rows: how many rows, at the end, will have no gradient at all. It needs `predict`.
     warning: what is given when the prediction fails.
     """
 
     predict: Callable[[slice, Stats], Stats] | None = None
     cuts: Sequence[int] | None = None
-    other_grads: bool = False
+    other_grads: frozenset[str] = frozenset()
     zero_grad_rows: int = 0
     warning: WarnOnce | None = None
 
@@ -52,12 +54,11 @@ class GradPrediction:
         if (predict := self.predict) is None:
             return GradPrediction()
         # The second pass keeps this function, which so must not keep the first one's graph.
-        known = Stats(*(each.detach() for each in truncated if each is not None))
+        known = map_tensors(Tensor.detach, truncated)
 
         def predict_full(chunk: slice, full: Stats) -> Stats:
             found = predict(chunk, known.at(chunk)._replace(full_logps=full.logps)).full_logps
-            assert found is not None
-            return Stats(found)
+            return Stats(torch.zeros_like(full.logps) if found is None else found)
 
         return GradPrediction(predict=predict_full, cuts=self.cuts, warning=self.warning)
 
@@ -67,15 +68,24 @@ class Comparison:
 
     def __init__(self, chunks: Sequence[Stats], arrived: Stats) -> None:
         """Past the last of `chunks`, the prediction is 0."""
-        zeros, limits = torch.zeros_like(arrived.logps), torch.finfo(arrived.logps.dtype)
-        rest = zeros[sum(len(chunk.logps) for chunk in chunks) :]
-        whole = [None if parts[0] is None else torch.cat([*parts, rest]) for parts in zip(*chunks, strict=True)]
-        pairs = [pair for pair in zip(whole, arrived, strict=True) if any(each is not None for each in pair)]
-        table = torch.stack([zeros if each is None else each for pair in pairs for each in pair]).double()
-        predicted, actual = table[::2], table[1::2]
+        like, limits = arrived.logps, torch.finfo(arrived.logps.dtype)
+        lengths = [len(chunk.logps) for chunk in chunks]
+        lengths.append(len(like) - sum(lengths))
+        columns: tuple[list[Tensor], list[Tensor]] = [], []
+        for *parts, actual in zip(*chunks, arrived, strict=True):
+            if (example := next((each for each in (actual, *parts) if each is not None), None)) is None:
+                continue
+            zeros = like.new_zeros(len(like), *example.shape[1:])
+            filled = [
+                zeros[:size] if part is None else part for part, size in zip([*parts, None], lengths, strict=True)
+            ]
+            columns[0].append(torch.cat(filled))
+            columns[1].append(zeros if actual is None else actual)
+        # A row for each output, or for each column of one, with the log-probs first.
+        predicted, actual = torch.column_stack(columns[0] + columns[1]).T.double().chunk(2)
         # Least squares, without the squares of small gradients, which underflow.
         weights = predicted / predicted.abs().max().clamp(min=limits.tiny)
-        self.scale = ((weights * actual).sum() / (weights * predicted).sum().clamp(min=limits.tiny)).to(zeros.dtype)
+        self.scale = ((weights * actual).sum() / (weights * predicted).sum().clamp(min=limits.tiny)).to(like.dtype)
         self._tolerance, self._size = TOLERANCE * limits.eps, actual.abs()
         self._excess = (actual - self.scale * predicted).abs().sub_(self._size, alpha=self._tolerance).sub_(limits.tiny)
 

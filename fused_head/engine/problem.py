@@ -5,15 +5,17 @@ logits are `logit_multiplier * z`, so the logit scale, the cap's height and the 
 """
 
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..utils.tuples import map_tensors
 from .head import Head, LowRankHead
 from .options import EngineOptions
 from .shards import Shard
-from .spec import GradDtypes, Spec
+from .spec import GradDtypes, Spec, Teacher
 from .tiling import tiling_on
 
 
@@ -26,7 +28,15 @@ class Inputs(NamedTuple):
     frozen_weight: Tensor | None
     ids: Tensor
     logit_multiplier: Tensor
-    support_ids: Tensor | None
+    support_ids: Tensor | None = None
+    score_ids: Tensor | None = None
+    seed: Tensor | None = None  # of `grad_samples`
+    teacher: "Inputs | None" = None
+
+    def at(self, rows: Tensor) -> "Inputs":
+        """Some rows, for a backward pass."""
+        own = {name: getattr(self, name)[rows] for name in ("hidden", "ids", "logit_multiplier")}
+        return self._replace(**own, score_ids=None, teacher=self.teacher and self.teacher.at(rows))
 
 
 class Problem(NamedTuple):
@@ -40,10 +50,13 @@ def prepare_problem(
     ids: Tensor,
     *,
     temperature: float | Tensor,
-    support_ids: Tensor | None,
     options: EngineOptions,
     shard: Shard,
     copied_bytes: int,
+    support_ids: Tensor | None = None,
+    score_ids: Tensor | None = None,
+    top_size: int = 0,
+    logsumexp: bool = False,
 ) -> Problem:
     """From (n, H) rows that are all live, with valid ids and positive temperatures."""
     dtype, device = torch.promote_types(hidden.dtype, head.weight.dtype), hidden.device
@@ -80,10 +93,22 @@ def prepare_problem(
         on_gpu=hidden.is_cuda,
         tiling=tiling_on(device, dtype, width) if triton else None,
         options=options,
-        copied_bytes=copied_bytes + copied_rows * (width + -width % 8) * dtype.itemsize,
+        held_bytes=copied_bytes + copied_rows * (width + -width % 8) * dtype.itemsize,
+        logsumexp=logsumexp,
+        score_size=0 if score_ids is None else score_ids.shape[1],
+        top_size=top_size,
     )
-    inputs = Inputs(hidden, weight, head.bias, frozen, shard.local(ids).contiguous(), multiplier, support_ids)
-    return Problem(inputs, spec)
+    ids = shard.local(ids).contiguous()
+    return Problem(Inputs(hidden, weight, head.bias, frozen, ids, multiplier, support_ids, score_ids), spec)
+
+
+def with_teacher(
+    student: Problem, teacher: Problem, divergence: str, jsd_beta: float, temperature: float | None
+) -> Problem:
+    """Both have the same rows, back end and shard, and the teacher's was prepared without gradients."""
+    spec = replace(student.spec, teacher=Teacher(teacher.spec, divergence, jsd_beta, temperature))
+    inputs = student.inputs._replace(teacher=map_tensors(Tensor.detach, teacher.inputs))
+    return Problem(inputs, spec.beside(teacher.spec.held_bytes))
 
 
 def needs_copy(matrix: Tensor, dtype: torch.dtype) -> bool:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from .function import HeadStats
-from .memory import held_by_support
-from .plan import Plan, check_budget, plan_call
+from .memory import gradient_bytes, held_by_support
+from .plan import Plan, check_limits, plan_call
 from .prediction import GradPrediction
 from .problem import Problem
+from .row_stats import RowStats
 from .schedules.support import support_stats
-from .softmax import Softmax, Stats
+from .softmax import Stats
 from .spec import GradDtypes, Spec
 
 logger = logging.getLogger("fused_head")
@@ -21,13 +22,17 @@ logger = logging.getLogger("fused_head")
 
 class Result(NamedTuple):
     stats: Stats
-    softmax: Tensor | None = None  # a row for each field of a `Softmax`; None under `support_ids`
+    rows: RowStats | None = None  # None under `support_ids`
 
     def is_top1(self) -> Tensor:
         """Whether each row's target has its best score."""
-        assert self.softmax is not None
-        softmax = Softmax(*self.softmax.unbind())
-        return softmax.target >= softmax.peak
+        assert self.rows is not None
+        return self.rows.softmax.target >= self.rows.softmax.peak
+
+    def picked_ids(self) -> Tensor:
+        """The ids of `stats.score_logps`."""
+        assert self.rows is not None and self.rows.picks is not None
+        return self.rows.picks.ids
 
 
 def run(problem: Problem, prediction: GradPrediction, full_logps: bool = False, full_logps_grad: bool = True) -> Result:
@@ -38,11 +43,11 @@ def run(problem: Problem, prediction: GradPrediction, full_logps: bool = False, 
     """
     inputs, spec = problem
     if not spec.support_size:
-        check_budget(spec)
+        check_limits(spec)
         return _over_vocabulary(problem, prediction)
-    full = replace(spec, support_size=0, grads=spec.grads if full_logps_grad else GradDtypes())
-    full = replace(full, copied_bytes=spec.copied_bytes + held_by_support(spec))
-    check_budget(spec, *[full] * full_logps)
+    full = replace(spec, support_size=0, score_size=0, grads=spec.grads if full_logps_grad else GradDtypes())
+    full = full.beside(held_by_support(spec))
+    check_limits(spec, *[full] * full_logps)
     stats = support_stats(inputs, _planned(spec, GradPrediction()))
     if not full_logps:
         return Result(stats)
@@ -51,9 +56,26 @@ def run(problem: Problem, prediction: GradPrediction, full_logps: bool = False, 
     return Result(stats._replace(full_logps=untruncated.stats.logps))
 
 
+def sharing_budget(*problems: Problem) -> list[Problem]:
+    """`problems` that are to run side by side, each with an equal part of `max_workspace`."""
+    if (budget := problems[0].spec.options.max_workspace) is None:
+        return list(problems)
+    # Autograd adds up their gradients.
+    specs = [spec.beside(gradient_bytes(spec)) for _, spec in problems]
+    check_limits(*specs, parts=len(specs))
+    options = replace(specs[0].options, max_workspace=budget // len(specs))
+    return [Problem(each.inputs, replace(spec, options=options)) for each, spec in zip(problems, specs, strict=True)]
+
+
 def _over_vocabulary(problem: Problem, prediction: GradPrediction) -> Result:
-    *stats, softmax = HeadStats.apply(_planned(problem.spec, prediction), prediction, *problem.inputs)
-    return Result(Stats(*stats), softmax)
+    inputs, spec = problem
+    if spec.options.grad_samples:
+        # Even with no gradient: a reentrant checkpoint runs once without one and once with, and whatever draws random
+        # numbers after the head must get the same ones both times.
+        inputs = inputs._replace(seed=torch.randint(2**62, (1,), device=inputs.hidden.device))
+    plan = _planned(spec, prediction)
+    rows, *stats = HeadStats.apply(plan, prediction, inputs, inputs.hidden, inputs.weight, inputs.bias)
+    return Result(Stats(*stats), rows)
 
 
 def _planned(spec: Spec, prediction: GradPrediction) -> Plan:

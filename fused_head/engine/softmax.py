@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..utils.tuples import map_tensors
+
 
 class Stats(NamedTuple):
     """The differentiable per-row outputs, or a loss's gradients with respect to them (None for no gradient)."""
@@ -13,13 +15,21 @@ class Stats(NamedTuple):
     logps: Tensor
     entropy: Tensor | None = None
     full_logps: Tensor | None = None
+    logsumexp: Tensor | None = None
+    score_logps: Tensor | None = None  # (n, K): at `score_ids`, and then at the likeliest ids
+    divergence: Tensor | None = None  # from the teacher
+    untempered_logps: Tensor | None = None  # beside a divergence
 
     def at(self, rows: slice | Tensor) -> "Stats":
-        return Stats(self.logps[rows], *(None if each is None else each[rows] for each in self[1:]))
+        return map_tensors(lambda each: each[rows], self)
 
     @property
-    def has_others(self) -> bool:
-        return self.entropy is not None or self.full_logps is not None
+    def others(self) -> frozenset[str]:
+        """The names of what is here besides the log-probs."""
+        return frozenset(name for name, each in zip(self._fields[1:], self[1:], strict=True) if each is not None)
+
+    def nonzero_rows(self) -> Tensor:
+        return torch.column_stack([each for each in self if each is not None]).any(1)
 
 
 class Softmax(NamedTuple):

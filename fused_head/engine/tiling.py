@@ -11,6 +11,8 @@ NARROW = 1024
 STRIP_ELEMENTS = 2**20
 # Weight rows in one of its matmuls. Short sums also keep a long tail of small terms from being rounded away in dX.
 STRIP_COLUMNS = 2048
+# The search for a row's likeliest ids narrows from tiles to groups of this many columns.
+TOP_GROUP = 16
 
 
 class Tiling(NamedTuple):
@@ -59,6 +61,11 @@ def tiling_on(device: torch.device, dtype: torch.dtype, width: int) -> Tiling:
 @cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+
+def strips(count: int, width: int) -> list[slice]:
+    step = max(STRIP_ELEMENTS // width, 1)
+    return [slice(start, start + step) for start in range(0, count, step)]
 
 
 def cdiv(count: int, size: int) -> int:

@@ -27,6 +27,7 @@ class Arguments:
     segment_ids: Tensor | None = None
     sequence_group: dist.ProcessGroup | None = None
     support_ids: Tensor | None = None
+    score_ids: Tensor | None = None
     advantages: Tensor | None = None
     old_logps: Tensor | None = None
     ref_logps: Tensor | None = None
@@ -34,6 +35,10 @@ class Arguments:
     rollout_weights: Tensor | None = None
     loop_weights: Tensor | None = None
     extras: Mapping[str, Any] | None = None
+    teacher_hidden: Tensor | None = None
+    teacher_head: HeadLike | None = None
+    teacher_ids: Tensor | None = None
+    teacher_logps: Tensor | None = None
 
 
 def check_shapes(hidden: Tensor, weight: Tensor, token_ids: Tensor, looped: bool) -> None:

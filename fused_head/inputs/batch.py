@@ -8,12 +8,13 @@ from einops import rearrange
 from torch import Tensor
 
 from ..engine import EngineOptions, Shard, prepare_problem
-from ..utils.checks import check_integers, check_number, check_tensor
+from ..utils.checks import check_count, check_integers, check_number, check_tensor
 from .arguments import Arguments, check_shapes
 from .layout import Layout
 from .modules import as_head
 
 PER_TOKEN = ("old_logps", "ref_logps", "gen_logps")
+MAX_TOP_LOGPS = 1024
 PER_TOKEN_OR_SEQUENCE = ("advantages", "rollout_weights")
 
 
@@ -23,6 +24,8 @@ class Batch:
     looped: `hidden` has a leading axis of loops. A token's loops become adjacent rows.
     skip_zero_advantages: sequences without any advantage go last, where the engine can skip their gradient.
     fractional_mask: `mask` may weigh tokens.
+    top_logps, logsumexp: further outputs, as in `token_stats`.
+    score_name: the argument that holds the ids to be scored.
     """
 
     def __init__(
@@ -33,12 +36,15 @@ class Batch:
         looped: bool = False,
         skip_zero_advantages: bool = False,
         fractional_mask: bool = False,
+        top_logps: int | None = None,
+        logsumexp: bool = False,
+        score_name: str = "score_ids",
     ) -> None:
         if torch._C._are_functorch_transforms_active():
             raise RuntimeError("fused_head does not run under torch.func; use backward or torch.autograd.grad.")
         hidden, head = arguments.hidden, as_head(arguments.head)
         check_shapes(hidden, head.weight, arguments.token_ids, looped)
-        self.arguments, self.loops = arguments, len(hidden) if looped else 1
+        self.arguments, self.head, self.loops = arguments, head, len(hidden) if looped else 1
         self.layout = layout = Layout(
             arguments.token_ids,
             mask=arguments.mask,
@@ -48,18 +54,20 @@ class Batch:
             advantages=arguments.advantages if skip_zero_advantages and arguments.sequence_group is None else None,
             fractional_mask=fractional_mask,
         )
-        temperature, support_ids = self._temperature(), self._support_ids()
+        temperature, support_ids, score_ids = self._temperature(), self._ids("support_ids"), self._ids(score_name)
         shard = Shard.of(
             head,
             lambda: {
                 "token_ids, mask, the sequences or their zero advantages": layout.checksum(),
                 "temperature": temperature,
                 "support_ids": support_ids,
-                "the options": (options, head.logit_scale, head.softcap),
+                score_name: score_ids,
+                "the options": (options, top_logps, head.logit_scale, head.softcap),
             },
         )
         layout.check_ids(shard.vocabulary)
         self.truncated = _check_truncation(options, shard, support_ids, self._each_loop(layout.ids))
+        _check_picks(shard, score_name, score_ids, top_logps, self.truncated)
         flat = rearrange(hidden, "loop ... width -> (...) loop width") if looped else hidden.flatten(0, -2)
         rows = flat if layout.index is None else _SelectRows.apply(flat, layout.index)
         self.problem = prepare_problem(
@@ -68,6 +76,9 @@ class Batch:
             self._each_loop(layout.ids),
             temperature=temperature,
             support_ids=support_ids,
+            score_ids=score_ids,
+            top_size=int(top_logps or 0),
+            logsumexp=logsumexp,
             options=options,
             shard=shard,
             copied_bytes=((looped or not hidden.is_contiguous()) + (rows is not flat)) * hidden.nbytes,
@@ -104,15 +115,15 @@ class Batch:
         check_number("temperature", temperature, above=0)
         return temperature
 
-    def _support_ids(self) -> Tensor | None:
-        if (given := self.arguments.support_ids) is None:
+    def _ids(self, name: str) -> Tensor | None:
+        if (given := getattr(self.arguments, name)) is None:
             return None
-        ids = self.layout.flatten_vectors("support_ids", given)
-        check_integers("support_ids", given)
+        ids = self.layout.flatten_vectors(name, given)
+        check_integers(name, given)
         if ids is None or ids.dim() != 2 or ids.shape[1] == 0:
             raise ValueError(
-                f"support_ids has shape {tuple(given.shape)}; pass {tuple(self.layout.shape)} and then an axis of "
-                "each token's kept ids, padded with -1."
+                f"{name} has shape {tuple(given.shape)}; pass {tuple(self.layout.shape)} and then an axis of each "
+                "token's ids, padded with -1."
             )
         return self._each_loop(ids.long())
 
@@ -163,6 +174,21 @@ def _check_truncation(options: EngineOptions, shard: Shard, support_ids: Tensor 
             f"{int(ids[missing][0])}; shift it as token_ids is, or mask the tokens that were not sampled."
         )
     return True
+
+
+def _check_picks(shard: Shard, name: str, ids: Tensor | None, top_logps: int | None, truncated: bool) -> None:
+    if ids is not None and ((ids < -1) | (ids >= shard.vocabulary)).any():
+        raise ValueError(f"{name} must hold ids from 0 to {shard.vocabulary - 1}, padded with -1.")
+    if top_logps is None:
+        return
+    check_count("top_logps", top_logps)
+    if top_logps > min(shard.vocabulary, MAX_TOP_LOGPS):
+        raise ValueError(
+            f"top_logps={top_logps}, but the vocabulary has {shard.vocabulary:,} ids and the limit is "
+            f"{MAX_TOP_LOGPS:,}; ask for fewer."
+        )
+    if truncated:
+        raise ValueError("top_logps ranks the whole vocabulary; leave out top_k, top_p and support_ids.")
 
 
 class _SelectRows(torch.autograd.Function):

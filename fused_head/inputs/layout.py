@@ -89,11 +89,11 @@ class Layout:
                 return self._live(values.flatten(0, axes - 1))
         return None
 
-    def unflatten(self, values: Tensor) -> Tensor:
-        """`values` in the batch's shape, with 0 where it is masked."""
+    def unflatten(self, values: Tensor, masked: int = 0) -> Tensor:
+        """`values` in the batch's shape, and then any further axes of theirs."""
         if self.index is not None:
-            values = values.new_zeros(self.shape.numel()).index_copy(0, self.index, values)
-        return values.reshape(self.shape)
+            values = values.new_full((self.shape.numel(), *values.shape[1:]), masked).index_copy(0, self.index, values)
+        return values.reshape(self.shape + values.shape[1:])
 
     def check_per_token(self, name: str, values: Tensor) -> Tensor:
         check_tensor(name, values, self.device)

@@ -120,6 +120,7 @@ class LossConfig:
             "old_logps": self.correction.force_on_policy_tis and "force_on_policy_tis=True",
             "loop_weights": not objective.takes_loops and name,
             "extras": objective.built_in and name,
+            "score_ids": objective.built_in and name,
             "sequence_group": self.needs_batch and "A rule over the whole batch",
         }
         for argument, reason in needed.items():
@@ -150,6 +151,11 @@ class LossConfig:
     @property
     def entropy_gradient(self) -> bool:
         return self.objective.entropy_gradient or self.penalties.entropy_coef != 0
+
+    @property
+    def reads_logsumexp(self) -> bool:
+        """A user's objective does not say whether it does."""
+        return not self.objective.built_in
 
     @property
     def skips_zero_advantages(self) -> bool:

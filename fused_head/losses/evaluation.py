@@ -26,16 +26,19 @@ class Evaluation(NamedTuple):
 
 def evaluate(config: LossConfig, inputs: LossInputs, stats: Stats, with_policy_term: bool = True) -> Evaluation:
     """`stats` has a row for each loop of each token. All but the objective sees only the last loop."""
-    logps, entropy, full_logps = _last_loop(stats, inputs.loops)
+    last = _last_loop(stats, inputs.loops)
+    logps, entropy = last.logps, last.entropy
     assert entropy is not None
-    full_logps = logps if full_logps is None else full_logps
+    full_logps = logps if last.full_logps is None else last.full_logps
     old_logps = logps.detach() if inputs.old_logps is None else inputs.old_logps
     log_ratio = logps - old_logps
     ratio = ratio_of(inputs.sequences.mean(log_ratio) if config.level == "sequence" and inputs.sequences else log_ratio)
     extras = {**inputs.constants, **inputs.extras}
     if config.objective.takes_loops:
         extras["loop_logps"] = stats.logps.view(-1, inputs.loops)
-    tokens = Tokens(logps, entropy, log_ratio, ratio, extras, inputs.advantages, inputs.sequences)
+    tokens = Tokens(
+        logps, entropy, log_ratio, ratio, extras, inputs.advantages, inputs.sequences, last.score_logps, last.logsumexp
+    )
 
     correction = selected = kl = None
     if with_policy_term:

@@ -1,4 +1,4 @@
-"""Metrics from the loss's own statistics. Each is this call's share: they add, but for `max_*` and `min_*`."""
+"""Metrics from the loss's own statistics. Each is this call's part: they add, but for `max_*` and `min_*`."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..engine import GradPrediction, Stats, WarnOnce
 from ..inputs import Batch
+from ..utils.tuples import map_tensors
 from .config import LossConfig
 from .evaluation import evaluate
 from .loss_inputs import LossInputs
@@ -18,25 +19,32 @@ from .penalties import Penalties
 def prediction_for(
     config: LossConfig, batch: Batch, inputs: Callable[[], LossInputs], warning: WarnOnce
 ) -> GradPrediction:
-    other_grads = config.entropy_gradient or (batch.truncated and config.penalties.beta != 0)
+    expected = dict(
+        entropy=config.entropy_gradient,
+        full_logps=batch.truncated and config.penalties.beta != 0,
+        score_logps=batch.arguments.score_ids is not None,
+    )
+    other_grads = frozenset(name for name, each in expected.items() if each)
     sequences, loops = batch.layout.sequences, batch.loops
     if config.needs_batch or (config.sums_sequences and sequences.group is not None):
         return GradPrediction(other_grads=other_grads)
+    if config.reads_logsumexp:
+        other_grads |= {"logsumexp"}
 
     def tokens_of(chunk: slice) -> slice:
         return slice(chunk.start // loops, chunk.stop // loops)
 
     def from_chunk(chunk: slice, stats: Stats) -> Stats:
-        return _gradient(config, inputs().part(tokens_of(chunk)), stats)
+        return _gradient(config, inputs().part(tokens_of(chunk)), stats, other_grads)
 
     @cache
     def policy_gradient() -> Tensor:
         zeros = batch.problem.inputs.logit_multiplier * 0
-        return _gradient(replace(config, penalties=Penalties()), inputs(), Stats(zeros, zeros)).logps
+        return _gradient(replace(config, penalties=Penalties()), inputs(), Stats(zeros, zeros), frozenset()).logps
 
     def from_penalties(chunk: slice, stats: Stats) -> Stats:
         found = _gradient(
-            config, replace(inputs(), sequences=None).part(tokens_of(chunk)), stats, with_policy_term=False
+            config, replace(inputs(), sequences=None).part(tokens_of(chunk)), stats, other_grads, with_policy_term=False
         )
         return found._replace(logps=found.logps + policy_gradient()[chunk])
 
@@ -63,16 +71,15 @@ def _policy_gradient_is_constant(config: LossConfig, batch: Batch) -> bool:
     return arguments.old_logps is None and config.objective.built_in and not kl_sums_sequences
 
 
-def _gradient(config: LossConfig, inputs: LossInputs, stats: Stats, with_policy_term: bool = True) -> Stats:
+def _gradient(
+    config: LossConfig, inputs: LossInputs, stats: Stats, others: frozenset[str], with_policy_term: bool = True
+) -> Stats:
+    """With respect to the log-probs and `others`."""
     # The hooks keep this small graph out of any activation checkpoint that surrounds the call.
     hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
     with torch.enable_grad(), hooks, torch.autograd.set_multithreading_enabled(False):
-        leaves = [each.detach().requires_grad_() for each in stats if each is not None]
-        widened = Stats(*(each.to(inputs.token_weights.dtype) for each in leaves))
-        loss = evaluate(config, inputs, widened, with_policy_term).loss
-        logps, entropy, *full_logps = torch.autograd.grad(loss, leaves, materialize_grads=True)
-    return Stats(
-        logps,
-        entropy if config.entropy_gradient else None,
-        full_logps[0] if full_logps and config.penalties.beta else None,
-    )
+        stats = map_tensors(lambda each: each.detach().requires_grad_(), stats)
+        widened = map_tensors(lambda each: each.to(inputs.token_weights.dtype), stats)
+        loss, names = evaluate(config, inputs, widened, with_policy_term).loss, ["logps", *others & stats.others]
+        logps, *found = torch.autograd.grad(loss, [getattr(stats, name) for name in names], allow_unused=True)
+    return Stats(torch.zeros_like(stats.logps) if logps is None else logps, **dict(zip(names[1:], found, strict=True)))

@@ -27,6 +27,7 @@ class Tokens:
     """Some live tokens of a batch, flat and in order of sequence. Every tensor has one entry for each.
 
     logps, entropy: the current policy's; differentiable.
+    score_logps, logsumexp: its (n, K) log-probs at the call's `score_ids`, and its logits' logsumexp; differentiable.
     advantages: constants.
     log_ratio: `logps` less the old log-probs; without old ones it is 0, and still has its gradient.
     ratio: exp of `log_ratio`, or of its sequence's mean under `importance_sampling_level="sequence"`.
@@ -40,12 +41,25 @@ class Tokens:
     extras: Mapping[str, Any]
     _advantages: Tensor | None = field(repr=False)
     _sequences: Sequences | None = field(repr=False)
+    _score_logps: Tensor | None = field(default=None, repr=False)
+    _logsumexp: Tensor | None = field(default=None, repr=False)
 
     @property
     def advantages(self) -> Tensor:
         if self._advantages is None:
             raise ValueError("This loss needs advantages; pass advantages= to the call.")
         return self._advantages
+
+    @property
+    def score_logps(self) -> Tensor:
+        if self._score_logps is None:
+            raise ValueError("This loss reads score_logps; pass score_ids= to the call.")
+        return self._score_logps
+
+    @property
+    def logsumexp(self) -> Tensor:
+        assert self._logsumexp is not None
+        return self._logsumexp
 
     def sequence_sum(self, values: Tensor) -> Tensor:
         """For each token, the sum of `values` over the live tokens of its sequence."""

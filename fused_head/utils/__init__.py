@@ -1,1 +1,1 @@
-"""Checks of arguments and reads across ranks, which every other folder may use."""
+"""Checks of arguments, reads across ranks and tuples of tensors, which every other folder may use."""

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from fused_head import LogicalStep, PolicyLoss, attach
 
 from ..cases import assert_matches, dense_loss, make_case, our_loss
+from .slices import check_slices
 
 
 def sharded_vocabulary(rank):
@@ -33,6 +34,7 @@ def sharded_vocabulary(rank):
             return exact | {name: exact[name][rows] for name in ("d_weight", "d_bias")}
 
         assert_matches(our_loss(part, "sapo", inputs, beta=0.1, backend="triton", **options), oracle, torch.bfloat16)
+    check_slices(rows.start * 300 // 3000, rows.stop * 300 // 3000, torch.bfloat16, "triton")
 
 
 def fsdp2(_):

@@ -28,6 +28,7 @@ from fused_head.integrations.liger import LigerFusedLinearGRPOLoss
 from .. import dense, test_looped, test_step
 from ..cases import dense_loss, dense_stats, make_case, our_loss, probe_loss, relative_error, results
 from ..integrations.models import batch, dense_logps, gradient_error, gradients, tiny
+from .slices import check_slices
 
 SCENARIOS = {}
 BOUND = 5e-6
@@ -170,6 +171,12 @@ def fsdp2_output_dtype(unit):
     check_sharded(tiny("granite"), model, lambda: gathered(gradients(model)))
 
 
+@scenario()
+def more_outputs_and_distillation_on_slices():
+    rows = my_slice(300)
+    check_slices(rows.start, rows.stop, torch.float32, "torch")
+
+
 @scenario(dict(gathered=False), dict(gathered=True))
 def tensor_parallel(gathered):
     def wrap(model):
@@ -203,6 +210,7 @@ def my_slice(size):
     dict(chunk_size=16, entropy_coef=0.1),
     dict(chunk_size=16, top_entropy_quantile=0.5),
     dict(support=True),
+    *(dict(backend=name, entropy_coef=0.1, grad_samples=300) for name in ("torch", "triton")),
 )
 def vocabulary_slices(support=False, **options):
     case, rows = make_case(bias=True, softcap=9.0, logit_scale=1.5).but(temperature=0.8), my_slice(300)

@@ -80,7 +80,7 @@ def run(rank, setup, precision, folder):
     def counted(call, *args, **kwargs):
         output = score(call, *args, **kwargs)
         calls.append(dict(policy="entropy" in call.outputs, grad=torch.is_grad_enabled()))
-        calls[-1]["chunks"] = int(output.label_mask.sum()) / call.settings.chunk_size
+        calls[-1]["chunks"] = int(output.label_mask.sum()) / call.engine_options["chunk_size"]
         return output
 
     with patch.object(FusedCall, "__call__", counted), warnings.catch_warnings(record=True) as warned:

@@ -2,10 +2,10 @@
 
 from ..problem import Inputs
 from ..spec import Spec, Store
-from .base import Backend, ChunkState, ScoreGrad
+from .base import Backend, ChunkState, Rows, ScoreGrad, ScorePair, Segments, VocabChunkGrad
 from .torch_backend import TorchBackend
 
-__all__ = ["Backend", "ChunkState", "ScoreGrad", "backend_for"]
+__all__ = ["Backend", "ChunkState", "Rows", "ScoreGrad", "ScorePair", "Segments", "VocabChunkGrad", "backend_for"]
 
 
 def backend_for(inputs: Inputs, spec: Spec, store: Store) -> Backend:

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from ..entries import Entries, Seed
 from ..softmax import Coefficients, Softmax, Stats, coefficients
-from ..tiling import STRIP_COLUMNS, STRIP_ELEMENTS
-from .base import Backend, ChunkState, Rows, ScoreGrad, VocabChunkGrad
+from ..tiling import STRIP_COLUMNS, strips
+from . import torch_divergence, torch_sampling
+from .base import Backend, ChunkState, Rows, ScoreGrad, ScorePair, Segments, VocabChunkGrad
 
 
 class TorchBackend(Backend):
@@ -16,32 +18,60 @@ class TorchBackend(Backend):
         count, vocabulary = len(rows.ids), len(self.weight)
         scores = self.buffer(count, vocabulary) if keep is None else keep[:count]
         self._scores(rows.hidden, slice(0, vocabulary), scores)
-        columns = rows.ids.clamp(0, vocabulary - 1)
-        target = self.spec.shard.sum(scores.gather(1, columns[:, None])[:, 0].masked_fill(columns != rows.ids, 0))
+        target = self.spec.shard.sum(self._gathered(scores, rows.ids[:, None])[:, 0])
         base = torch.maximum(scores.amax(1), target).clamp(min=torch.finfo(scores.dtype).min)
         softmax = self.spec.shard.merged(_softmax(scores, rows, target, base, None), rows.multiplier)
-        state = ChunkState(rows, softmax, None if keep is None else scores)
+        state = ChunkState(rows, softmax, scores)
         if self.spec.truncation:
-            state.cutoff = torch.cat([self._cutoff(scores[at], rows.multiplier[at]) for at in _strips(*scores.shape)])
+            state.cutoff = torch.cat([self._cutoff(scores[at], rows.multiplier[at]) for at in strips(*scores.shape)])
             state.truncated = _softmax(scores, rows, target, base, state.cutoff)
         return state
 
-    def differentiate(self, state: ChunkState, grad_outputs: Stats) -> ScoreGrad:
+    def differentiate(self, state: ChunkState, grad_outputs: Stats, largest: Tensor | None = None) -> ScoreGrad:
         assert state.values is not None
         weights = coefficients(state.rows.multiplier, state.softmax, state.truncated, grad_outputs)
         self._to_gradient(state.values, state.rows, state.softmax.base, weights, state.cutoff)
         return ScoreGrad(state.values, torch.full_like(state.rows.multiplier, self.softcap_scale))
 
-    def recompute(self, softmax: Softmax, grad_outputs: Stats) -> tuple[Tensor, VocabChunkGrad]:
+    def recompute(
+        self, softmax: Softmax, grad_outputs: Stats, largest: Tensor | None = None
+    ) -> tuple[Tensor, VocabChunkGrad]:
         rows = self.rows
         weights = coefficients(rows.multiplier, softmax, None, grad_outputs)
 
         def matrix(vocab_chunk: slice, buffer: Tensor) -> Tensor:
-            scores = self._scores(rows.hidden, vocab_chunk, buffer[:, : vocab_chunk.stop - vocab_chunk.start])
+            scores = self.scores(vocab_chunk, buffer)
             self._to_gradient(scores, rows._replace(ids=rows.ids - vocab_chunk.start), softmax.base, weights, None)
             return scores
 
         return torch.full_like(rows.multiplier, self.softcap_scale), matrix
+
+    def scores(self, vocab_chunk: slice, buffer: Tensor) -> Tensor:
+        return self._scores(self.rows.hidden, vocab_chunk, buffer[:, : vocab_chunk.stop - vocab_chunk.start])
+
+    def scores_at(self, state: ChunkState, ids: Tensor) -> Tensor:
+        assert state.values is not None
+        return self._gathered(state.values, ids)
+
+    def best_scores(self, state: ChunkState, count: int) -> tuple[Tensor, Tensor]:
+        assert state.values is not None
+        return state.values.topk(count)
+
+    def divergence(self, pair: ScorePair, weights: Tensor | None, sums: bool) -> tuple[Tensor, Tensor]:
+        assert self.spec.teacher is not None
+        return torch_divergence.one_pass(pair, weights, self.spec.teacher, self.capped), pair.student
+
+    def draw(self, state: ChunkState, softmax: Softmax, cutoff: Tensor | None, seed: Seed, out: Entries) -> None:
+        scores, rows = state.values, state.rows
+        assert scores is not None
+        starts = torch_sampling.random_starts(seed, len(scores))
+        columns = torch.arange(scores.shape[1], device=scores.device)
+        for at in strips(*scores.shape):
+            terms = _exponents(scores[at], softmax.base[at], rows.multiplier[at]).exp_()
+            terms.masked_fill_(columns == rows.ids[at, None], 0)
+            if cutoff is not None:
+                terms *= scores[at] >= cutoff[at, None]
+            torch_sampling.draw(scores[at], terms, softmax.total[at], starts[at], out.at(at))
 
     @staticmethod
     def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
@@ -52,20 +82,22 @@ class TorchBackend(Backend):
     def picked_scores(self, ids: Tensor) -> Tensor:
         hidden = self.rows.hidden
         scores = hidden.new_empty(ids.shape, dtype=self.spec.sum_dtype)
-        for at in _strips(len(ids), ids.shape[1] * hidden.shape[1]):
+        for at in strips(len(ids), ids.shape[1] * hidden.shape[1]):
             scores[at] = (self.weight[ids[at]].to(self.spec.sum_dtype) * hidden[at, None]).sum(2)
         return scores
 
-    def weighted_rows(self, table: Tensor, ids: Tensor, weights: Tensor, bounds: Tensor, dtype: torch.dtype) -> Tensor:
+    def weighted_rows(
+        self, table: Tensor, ids: Tensor, weights: Tensor, segments: Segments, dtype: torch.dtype
+    ) -> Tensor:
         sums = torch.nn.functional.embedding_bag(
-            ids, table.to(self.spec.sum_dtype), bounds[:-1], mode="sum", per_sample_weights=weights
+            ids, table.to(self.spec.sum_dtype), segments.starts, mode="sum", per_sample_weights=weights
         )
         return sums.to(dtype)
 
     @staticmethod
     def scale(matrix: Tensor, factor: Tensor, out: Tensor) -> Tensor:
         factor = factor.expand(len(matrix))[:, None]
-        for at in _strips(*matrix.shape):
+        for at in strips(*matrix.shape):
             out[at] = matrix[at] * factor[at]
         return out
 
@@ -94,7 +126,7 @@ class TorchBackend(Backend):
     ) -> None:
         """Overwrite `scores` with the gradient with respect to them, and the cap's derivative."""
         columns = torch.arange(scores.shape[1], device=scores.device)
-        for at in _strips(*scores.shape):
+        for at in strips(*scores.shape):
             z, (full, kept, entropy, target) = scores[at], (each[at, None] for each in weights)
             u = _exponents(z, base[at], rows.multiplier[at])
             factor = torch.addcmul(kept, entropy, u)
@@ -104,11 +136,6 @@ class TorchBackend(Backend):
             z.copy_(gradient.mul_(1 - z.square()) if self.capped else gradient)
 
 
-def _strips(count: int, width: int) -> list[slice]:
-    step = max(STRIP_ELEMENTS // width, 1)
-    return [slice(start, start + step) for start in range(0, count, step)]
-
-
 def _exponents(scores: Tensor, base: Tensor, multiplier: Tensor) -> Tensor:
     # Finite, so that exp(u) * u is 0 where a bias is -inf.
     return (scores - base[:, None]).mul_(multiplier[:, None]).clamp_(min=-1e4)
@@ -116,7 +143,7 @@ def _exponents(scores: Tensor, base: Tensor, multiplier: Tensor) -> Tensor:
 
 def _softmax(scores: Tensor, rows: Rows, target: Tensor, base: Tensor, cutoff: Tensor | None) -> Softmax:
     sums, columns = scores.new_empty(2, len(scores)), torch.arange(scores.shape[1], device=scores.device)
-    for at in _strips(*scores.shape):
+    for at in strips(*scores.shape):
         u = _exponents(scores[at], base[at], rows.multiplier[at])
         terms = u.exp().masked_fill_(columns == rows.ids[at, None], 0)
         if cutoff is not None:

@@ -4,16 +4,20 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..kernels import cutoff, matmul, rowwise, sparse
+from ..entries import Entries, Seed
+from ..kernels import cutoff, divergence, matmul, picks, rowwise, sparse
+from ..kernels.common import ABSENT
 from ..softmax import Coefficients, Softmax, Stats, coefficients
 from ..spec import Store
-from ..tiling import Tiling, cdiv, multiprocessors
-from . import cublas
-from .base import Backend, ChunkState, Rows, ScoreGrad, VocabChunkGrad
+from ..tiling import TOP_GROUP, Tiling, cdiv, multiprocessors
+from . import cublas, triton_sparse
+from .base import Backend, ChunkState, Rows, ScoreGrad, ScorePair, Segments, VocabChunkGrad
 
 # One float32 sum over a whole vocabulary would round its many small terms away.
 FLOAT32_DEPTH = 4096
-STORES = {Store.EXPONENTIALS: matmul.EXPONENTIALS, Store.SCORES: matmul.SCORES}
+STORES = {Store.EXPONENTIALS: matmul.EXPONENTIALS, Store.SCORES: matmul.SCORES, Store.EXACT_SCORES: matmul.SCORES}
+DIVERGENCE = dict(BLOCK=2048, num_warps=8)
+PICKED = dict(PICKS=64, DEPTH=64, num_stages=4)
 
 
 class TritonBackend(Backend):
@@ -28,7 +32,7 @@ class TritonBackend(Backend):
 
     def forward(self, rows: Rows, keep: Tensor | None) -> ChunkState:
         count, (vocabulary, width) = len(rows.ids), self.weight.shape
-        if keep is None and self.spec.truncation:
+        if keep is None and self.store is Store.EXACT_SCORES:
             keep = self.buffer(count, vocabulary)
         values = None if keep is None else keep[:count]
         target = rows.multiplier.new_empty(count)
@@ -44,13 +48,15 @@ class TritonBackend(Backend):
             self._truncate(state)
         return state
 
-    def differentiate(self, state: ChunkState, grad_outputs: Stats) -> ScoreGrad:
-        weights, row_scale = self._weights(state.rows.multiplier, state.softmax, state.truncated, grad_outputs)
+    def differentiate(self, state: ChunkState, grad_outputs: Stats, largest: Tensor | None = None) -> ScoreGrad:
+        weights, row_scale = self._weights(state.rows.multiplier, state.softmax, state.truncated, grad_outputs, largest)
         return ScoreGrad(self._gradient(state, len(self.weight), weights), row_scale)
 
-    def recompute(self, softmax: Softmax, grad_outputs: Stats) -> tuple[Tensor, VocabChunkGrad]:
+    def recompute(
+        self, softmax: Softmax, grad_outputs: Stats, largest: Tensor | None = None
+    ) -> tuple[Tensor, VocabChunkGrad]:
         rows = self.rows
-        weights, row_scale = self._weights(rows.multiplier, softmax, None, grad_outputs)
+        weights, row_scale = self._weights(rows.multiplier, softmax, None, grad_outputs, largest)
 
         def matrix(vocab_chunk: slice, buffer: Tensor) -> Tensor:
             local = rows._replace(ids=rows.ids - vocab_chunk.start)
@@ -59,6 +65,57 @@ class TritonBackend(Backend):
             return self._gradient(state, vocab_chunk.stop - vocab_chunk.start, weights)
 
         return row_scale, matrix
+
+    def scores(self, vocab_chunk: slice, buffer: Tensor) -> Tensor:
+        # Unrounded scores need no base, so any vector will do.
+        self._score(self.rows, vocab_chunk, self.rows.multiplier, buffer, sums=False)
+        return buffer
+
+    def scores_at(self, state: ChunkState, ids: Tensor) -> Tensor:
+        if self.store is Store.EXACT_SCORES and state.values is not None:
+            return self._gathered(state.values, ids)
+        (count, size), (vocabulary, width) = ids.shape, self.weight.shape
+        found = state.rows.multiplier.new_empty(count, size)
+        picks.scores_at_ids[(count * cdiv(size, PICKED["PICKS"]),)](
+            state.rows.hidden, self.weight, self.bias, ids.contiguous(), found, size, vocabulary, width,
+            self.weight.stride(0), self.softcap_scale, self.capped, **PICKED,
+        )  # fmt: skip
+        return found
+
+    def best_scores(self, state: ChunkState, count: int) -> tuple[Tensor, Tensor]:
+        """The best scores lie in the tiles with the best peaks, and within those in the groups with the best peaks."""
+        assert state.values is not None and state.peaks is not None
+        own, vocabulary, width = state.rows.ids[:, None], len(self.weight), self._tiling.columns
+        tiles = state.peaks.T.contiguous().topk(min(count, len(state.peaks)), sorted=False).indices
+        (rows, size), groups = tiles.shape, width // TOP_GROUP
+        peaks = state.values.new_empty(rows, size * groups)
+        picks.group_peaks[(rows, cdiv(size, 16))](
+            state.values, tiles, own, peaks, size, vocabulary, state.values.stride(0), width, TOP_GROUP, TILES=16
+        )
+        best = peaks.topk(min(count, size * groups), sorted=False).indices
+        first = tiles.gather(1, best // groups) * width + best % groups * TOP_GROUP
+        columns = (first[:, :, None] + torch.arange(TOP_GROUP, device=own.device)).flatten(1)
+        scores = state.values.gather(1, columns).masked_fill_((columns >= vocabulary) | (columns == own), -torch.inf)
+        # The matmul leaves the target's score out.
+        target = state.softmax.target[:, None].clamp(min=ABSENT.value)
+        scores = torch.cat([scores, target.masked_fill_((own < 0) | (own >= vocabulary), -torch.inf)], 1)
+        scores, order = scores.topk(count)
+        found = columns.gather(1, order.clamp(max=columns.shape[1] - 1))
+        return scores, torch.where(order < columns.shape[1], found, own)
+
+    def divergence(self, pair: ScorePair, weights: Tensor | None, sums: bool) -> tuple[Tensor, Tensor]:
+        teacher, count, out = self.spec.teacher, len(pair.ids), pair.student.view(self.spec.dtype)
+        assert teacher is not None
+        found = pair.table.new_empty(4 * sums, count)
+        divergence.divergence_rows[(count,)](
+            pair.student, pair.teacher, pair.ids, pair.table, weights, found if sums else None, out, count,
+            pair.columns, pair.student.stride(0), pair.teacher.stride(0), teacher.jsd_beta, teacher.divergence,
+            teacher.temperature is not None, self.capped, **DIVERGENCE,
+        )  # fmt: skip
+        return found, out[:, : pair.columns]
+
+    def draw(self, state: ChunkState, softmax: Softmax, cutoff: Tensor | None, seed: Seed, out: Entries) -> None:
+        triton_sparse.draw(state, softmax, cutoff, seed, out, len(self.weight), self._tiling.columns)
 
     @staticmethod
     def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
@@ -77,13 +134,10 @@ class TritonBackend(Backend):
         )
         return scores
 
-    def weighted_rows(self, table: Tensor, ids: Tensor, weights: Tensor, bounds: Tensor, dtype: torch.dtype) -> Tensor:
-        count, width = len(bounds) - 1, table.shape[1]
-        out = table.new_empty(count, width, dtype=dtype)
-        sparse.weighted_rows[(count, cdiv(width, 1024))](
-            table, ids, weights, bounds, out, width, table.stride(0), PICKS=8, BLOCK=1024
-        )
-        return out
+    def weighted_rows(
+        self, table: Tensor, ids: Tensor, weights: Tensor, segments: Segments, dtype: torch.dtype
+    ) -> Tensor:
+        return triton_sparse.weighted_rows(table, ids, weights, segments, dtype)
 
     @staticmethod
     def scale(matrix: Tensor, factor: Tensor, out: Tensor) -> Tensor:
@@ -128,22 +182,32 @@ class TritonBackend(Backend):
         state.truncated = _merge(partials, multiplier, softmax.target)
 
     def _weights(
-        self, multiplier: Tensor, softmax: Softmax, truncated: Softmax | None, grad_outputs: Stats
+        self,
+        multiplier: Tensor,
+        softmax: Softmax,
+        truncated: Softmax | None,
+        grad_outputs: Stats,
+        largest: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         """What `_gradient` needs for each row, and the row scales of its result."""
         tanh_grad = 1 - softmax.target.square() if self.capped else None
         if self.store is Store.EXPONENTIALS:
-            row_scale = grad_outputs.logps * multiplier / softmax.total * -self.softcap_scale
+            factor = grad_outputs.logps * multiplier
+            if largest is not None:
+                # Entries are divided by it, so it may not be 0. This much is lost in their float32 rounding.
+                factor = torch.where(factor.abs() < (least := largest * 2**-26), least, factor)
+            row_scale = factor / softmax.total * -self.softcap_scale
             return softmax.rest if tanh_grad is None else softmax.rest * tanh_grad, row_scale
         parts = coefficients(multiplier, softmax, truncated, grad_outputs)
         weights = torch.stack(parts if tanh_grad is None else parts._replace(target=parts.target * tanh_grad))
         if self.spec.dtype != torch.float16:
             return weights, torch.full_like(multiplier, self.softcap_scale)
         size, rest = _bound(parts, softmax.rest)
+        size = size if largest is None else torch.maximum(size, largest / rest)
         return weights / size * (2**15 / rest), size * rest * (self.softcap_scale / 2**15)
 
     def _gradient(self, state: ChunkState, vocabulary: int, weights: Tensor) -> Tensor:
-        (_, ids, multiplier), softmax, values = state.rows, state.softmax, state.values
+        ids, multiplier, softmax, values = state.rows.ids, state.rows.multiplier, state.softmax, state.values
         assert values is not None
         count, stride, columns = len(ids), values.stride(0), self._tiling.columns
         if self.store is Store.EXPONENTIALS:

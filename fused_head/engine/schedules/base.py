@@ -2,72 +2,52 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..backends import Backend, ChunkState
+from ..chunks import score_chunk
 from ..plan import Plan
 from ..prediction import GradPrediction
 from ..problem import Inputs
-from ..softmax import Softmax, Stats
+from ..row_stats import Picks, RowStats
+from ..softmax import Stats
 from .gradients import Gradients
 
-
-class SavedStats:
-    """Every row's softmax and statistics, filled in chunk by chunk."""
-
-    def __init__(self, like: Tensor, truncated: bool) -> None:
-        self._like, self._truncated = like, truncated
-
-    @cached_property
-    def _table(self) -> Tensor:
-        """Made on first use, so that the first matmul starts sooner."""
-        return self._like.new_zeros(len(Softmax._fields) + 2 * self._truncated, len(self._like))
-
-    @property
-    def softmax(self) -> Tensor:
-        """A row for each field of a `Softmax`."""
-        return self._table[: len(Softmax._fields)]
-
-    @cached_property
-    def stats(self) -> Stats:
-        logps, entropy, *truncated = self._table[Softmax._fields.index("logps") :].unbind()
-        return Stats(truncated[0], truncated[1], logps) if truncated else Stats(logps, entropy)
-
-    def write(self, chunk: slice, state: ChunkState) -> None:
-        truncated = (state.truncated.logps, state.truncated.entropy) if state.truncated else ()
-        table = torch.stack([*state.softmax, *truncated])
-        if table.shape[1] == len(self._like):
-            self._table = table
-        else:
-            self._table[:, chunk] = table
+# The statistics of each chunk, by its first row.
+Found = dict[int, RowStats]
 
 
 class Prepared(ABC):
     """What a schedule's forward pass leaves for the backward pass. It must hold no copy of the weight."""
 
     @abstractmethod
-    def __init__(self, backend: Backend, plan: Plan, prediction: GradPrediction, saved: SavedStats) -> None:
-        """The forward pass over `plan.chunks`, which writes their statistics to `saved`."""
+    def __init__(self, backend: Backend, plan: Plan, prediction: GradPrediction, found: Found) -> None:
+        """The forward pass over `plan.chunks`, which adds their statistics to `found`."""
+
+    def hand_over(self) -> Any:
+        """Tensors for autograd to save. A schedule that has some serves any number of backward passes."""
+        return None
 
     @abstractmethod
-    def backward(self, inputs: Inputs, grad_outputs: Stats) -> Gradients | None:
-        """The gradients, or None if what was prepared does not fit `grad_outputs`."""
+    def backward(self, inputs: Inputs, stats: RowStats, grad_outputs: Stats, saved: Any) -> Gradients | None:
+        """The gradients, or None if what was prepared does not fit `grad_outputs`. `saved` was handed over."""
 
 
 def for_each_chunk(
-    backend: Backend, chunks: Sequence[slice], saved: SavedStats | None, use: Callable[[slice, ChunkState], None]
-) -> None:
-    """Score each chunk into the same buffer, and `use` it before the next one overwrites it."""
-    buffer = backend.buffer(max(chunk.stop - chunk.start for chunk in chunks), len(backend.weight))
+    backend: Backend, chunks: Sequence[slice], use: Callable[[slice, ChunkState], None], picks: Picks | None = None
+) -> Found:
+    """Score each chunk into the same buffer, and `use` it for its gradient before the next one overwrites it."""
+    buffer, found = backend.buffer(max(chunk.stop - chunk.start for chunk in chunks), len(backend.weight)), {}
     for chunk in chunks:
-        state = backend.forward(backend.rows.at(chunk), keep=buffer)
-        if saved is not None:
-            saved.write(chunk, state)
+        known = picks and Picks(*(each[chunk] for each in picks))
+        state = score_chunk(backend, backend.rows.at(chunk), buffer, known, gradient_follows=True)
         use(chunk, state)
+        found[chunk.start] = state.stats
         del state
+    return found
 
 
 def read_later(flag: Tensor) -> Callable[[], bool]:

@@ -11,13 +11,14 @@ from ..backends import Backend, ChunkState, ScoreGrad
 from ..plan import Plan
 from ..prediction import GradPrediction
 from ..problem import Inputs
+from ..row_stats import RowStats
 from ..softmax import Stats
-from .base import Prepared, SavedStats, for_each_chunk, read_later
+from .base import Found, Prepared, for_each_chunk, read_later
 from .gradients import Gradients, HeadGrad, HiddenGrad
 
 
 class EarlyHiddenGrad(Prepared):
-    def __init__(self, backend: Backend, plan: Plan, prediction: GradPrediction, saved: SavedStats) -> None:
+    def __init__(self, backend: Backend, plan: Plan, prediction: GradPrediction, found: Found) -> None:
         self._count = plan.chunks[-1].stop
         self._hidden, self._head = HiddenGrad(backend, self._count), HeadGrad(backend)
         self._kept: tuple[Tensor, ScoreGrad] | None = None
@@ -28,13 +29,13 @@ class EarlyHiddenGrad(Prepared):
             if plan.spec.grads.head:
                 self._kept = state.rows.hidden, grad
 
-        for_each_chunk(backend, plan.chunks, saved, differentiate)
+        found |= for_each_chunk(backend, plan.chunks, differentiate)
 
-    def backward(self, inputs: Inputs, grad_outputs: Stats) -> Gradients | None:
-        if grad_outputs.has_others:
+    def backward(self, inputs: Inputs, stats: RowStats, grad_outputs: Stats, saved: None) -> Gradients | None:
+        if grad_outputs.others:
             return None
         scale, skipped = grad_outputs.logps[: self._count], grad_outputs.logps[self._count :]
-        missed = read_later(skipped.any()) if len(skipped) else bool
+        missed = read_later(skipped.any()) if len(skipped) else None
         head = () if self._kept is None else self._head.whole(self._kept[0], self._kept[1].times(scale))
         gradients = Gradients(self._hidden.finish(scale, len(grad_outputs.logps)), *head)
-        return None if missed() else gradients
+        return None if missed and missed() else gradients

@@ -20,7 +20,7 @@ class HiddenGrad:
 
     def __init__(self, backend: Backend, count: int) -> None:
         self._dtype, self._scale = backend.spec.grads.hidden, backend.scale
-        self._sums = backend.rows.multiplier.new_empty(count, backend.spec.width) if self._dtype else None
+        self._sums = backend.multiplier.new_empty(count, backend.spec.width) if self._dtype else None
         self._row_scales: list[Tensor] = []
 
     def write(self, backend: Backend, chunk: slice, grad: ScoreGrad) -> None:
@@ -57,7 +57,7 @@ class HeadGrad:
 
     def __init__(self, backend: Backend) -> None:
         self._spec, self._matmul, self._scale = backend.spec, backend.matmul, backend.scale
-        self._vocabulary, self._like = len(backend.weight), backend.rows.multiplier
+        self._vocabulary, self._like = len(backend.weight), backend.multiplier
         self._sums: HeadPair | None = None
 
     def scaled(self, hidden: Tensor, row_scale: Tensor) -> HeadPair:

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from ..backends import Backend, ChunkState, backend_for
 from ..choice import Schedule
+from ..chunks import chunk_gradient, gradient_by_vocab
 from ..plan import WIDEST_VOCAB_CHUNK, even_chunks, plan_recomputation
 from ..problem import Inputs
-from ..softmax import Softmax, Stats
+from ..row_stats import RowStats
+from ..softmax import Stats
 from ..spec import Spec, Store
 from .base import for_each_chunk
 from .gradients import Gradients, HeadGrad, HiddenGrad
@@ -19,45 +21,42 @@ from .one_chunk import gradients_of, score_all
 WORTH_GATHERING = 0.95
 
 
-def recompute(inputs: Inputs, spec: Spec, softmax: Tensor, grad_outputs: Stats) -> Gradients:
-    active = torch.stack([each for each in grad_outputs if each is not None]).any(0).nonzero()[:, 0]
+def recompute(inputs: Inputs, spec: Spec, stats: RowStats, grad_outputs: Stats) -> Gradients:
+    active = grad_outputs.nonzero_rows().nonzero()[:, 0]
     if len(active) == 0:
         pairs = zip((inputs.hidden.shape, inputs.weight.shape, inputs.weight.shape[:1]), spec.grads, strict=True)
-        return Gradients(*(softmax.new_zeros(shape, dtype=dtype) if dtype else None for shape, dtype in pairs))
-    plan = plan_recomputation(spec, spec.store(grad_outputs.has_others))
+        return Gradients(*(active.new_zeros(shape, dtype=dtype) if dtype else None for shape, dtype in pairs))
+    plan = plan_recomputation(spec, grad_outputs.others)
     gather = len(active) <= WORTH_GATHERING * spec.rows and not spec.options.max_workspace
     if gather:
-        rows = {name: getattr(inputs, name)[active] for name in ("hidden", "ids", "logit_multiplier")}
-        inputs, softmax, grad_outputs = inputs._replace(**rows), softmax[:, active], grad_outputs.at(active)
+        inputs, stats, grad_outputs = inputs.at(active), stats.at(active), grad_outputs.at(active)
     backend = backend_for(inputs, spec, plan.store)
-    if plan.schedule is Schedule.RECOMPUTE_BY_VOCAB:
-        gradients = _by_vocab(backend, plan.size, Softmax(*softmax.unbind()), grad_outputs)
-    else:
-        gradients = _by_tokens(backend, plan.size, grad_outputs)
+    walk = _by_vocab if plan.schedule is Schedule.RECOMPUTE_BY_VOCAB else _by_tokens
+    gradients = walk(backend, plan.size, stats, grad_outputs)
     if gather and (hidden := gradients.hidden) is not None:
         return gradients._replace(hidden=hidden.new_zeros(spec.rows, spec.width).index_copy_(0, active, hidden))
     return gradients
 
 
-def _by_tokens(backend: Backend, size: int, grad_outputs: Stats) -> Gradients:
+def _by_tokens(backend: Backend, size: int, stats: RowStats, grad_outputs: Stats) -> Gradients:
     count = len(backend.rows.ids)
     if count <= size:
-        return gradients_of(backend, score_all(backend), grad_outputs)
+        return gradients_of(backend, score_all(backend, stats.picks), grad_outputs)
     hidden, head = HiddenGrad(backend, count), HeadGrad(backend)
 
     def accumulate(chunk: slice, state: ChunkState) -> None:
-        grad = backend.differentiate(state, grad_outputs.at(chunk))
+        grad = chunk_gradient(backend, state, grad_outputs.at(chunk))
         hidden.write(backend, chunk, grad)
         head.add(state.rows.hidden, grad)
 
-    for_each_chunk(backend, even_chunks(0, count, size), None, accumulate)
+    for_each_chunk(backend, even_chunks(0, count, size), accumulate, stats.picks)
     weight, bias = head.finish(None)
     return Gradients(hidden.finish(None, count), weight, bias)
 
 
-def _by_vocab(backend: Backend, columns: int, softmax: Softmax, grad_outputs: Stats) -> Gradients:
+def _by_vocab(backend: Backend, columns: int, stats: RowStats, grad_outputs: Stats) -> Gradients:
     """Each part of dW is written once, so dW needs no float32 sums."""
-    row_scale, matrix_of = backend.recompute(softmax, grad_outputs)
+    row_scale, matrix_of = gradient_by_vocab(backend, stats, grad_outputs)
     head, dtype = HeadGrad(backend), backend.spec.grads.hidden
     scaled, outputs = head.scaled(backend.rows.hidden, row_scale), head.outputs()
     sums = row_scale.new_empty(backend.rows.hidden.shape) if dtype else None

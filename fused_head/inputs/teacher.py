@@ -1,0 +1,83 @@
+"""A teacher's part of a distillation call: its hidden states and head, or its top K, checked and flattened."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..engine import Head, Problem, Shard, prepare_problem
+from ..utils.checks import check_tensor
+from .arguments import check_shapes
+from .batch import Batch
+from .modules import as_head
+
+# How far the probabilities of a teacher's top K may add up past 1. Log-probs that were stored in bf16 need some room.
+MOST_MASS = 1.05
+
+
+def teacher_problem(batch: Batch) -> Problem:
+    """On the student's rows and back end, and without gradients."""
+    arguments, spec = batch.arguments, batch.problem.spec
+    hidden = arguments.teacher_hidden
+    assert hidden is not None and arguments.teacher_head is not None
+    try:
+        head = as_head(arguments.teacher_head)
+        check_shapes(hidden, head.weight, arguments.token_ids, looped=False)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"teacher_hidden and teacher_head: {error}") from None
+    _check_vocabularies(batch.head, head, spec.shard)
+    if (torch.float64 in (hidden.dtype, head.weight.dtype)) != (spec.dtype == torch.float64):
+        raise TypeError("Only one of the student and the teacher is float64; convert both, or neither.")
+    flat, index = hidden.detach().flatten(0, -2), batch.layout.index
+    with torch.no_grad():
+        return prepare_problem(
+            flat if index is None else flat.index_select(0, index),
+            head,
+            batch.layout.ids,
+            temperature=arguments.temperature,
+            options=replace(spec.options, backend="triton" if spec.tiling else "torch"),
+            shard=spec.shard,
+            copied_bytes=((not hidden.is_contiguous()) + (index is not None)) * hidden.nbytes,
+        )
+
+
+def _check_vocabularies(student: Head, teacher: Head, shard: Shard) -> None:
+    sizes = len(student.weight), len(teacher.weight)
+    if teacher.group is not student.group:
+        raise ValueError("head and teacher_head must be sharded alike; give both the same group, or neither one.")
+    # Every rank raises if one must.
+    if shard.group is not None and shard.sum(torch.tensor(int(sizes[0] != sizes[1]), device=student.weight.device)):
+        raise ValueError(
+            "head and teacher_head must have the same slice of one vocabulary on every rank; this rank has "
+            f"{sizes[0]:,} and {sizes[1]:,} rows. Cut both to the tokenizer's size, and shard them alike."
+        )
+    if sizes[0] != sizes[1]:
+        raise ValueError(
+            f"head has a vocabulary of {sizes[0]:,}, and teacher_head of {sizes[1]:,}. If the models have one "
+            f"tokenizer and only pad their heads differently, cut the longer one, as in Head(weight[:{min(sizes)}]). "
+            "Models with different tokenizers cannot be distilled token by token."
+        )
+
+
+def teacher_logps(batch: Batch, normalised: bool) -> Tensor:
+    """The live tokens' (n, K) log-probs at `teacher_ids`, in float64, with -inf where those are padding."""
+    given, ids = batch.arguments.teacher_logps, batch.problem.inputs.score_ids
+    assert given is not None and ids is not None and batch.arguments.teacher_ids is not None
+    check_tensor("teacher_logps", given, ids.device)
+    logps = batch.layout.flatten_vectors("teacher_logps", given.detach())
+    if logps is None or logps.shape != ids.shape or not given.is_floating_point():
+        raise ValueError(
+            f"teacher_logps is {given.dtype} of shape {tuple(given.shape)}; pass a float for each of teacher_ids, "
+            f"which has shape {tuple(batch.arguments.teacher_ids.shape)}."
+        )
+    logps, ranked = logps.double().masked_fill(ids < 0, -torch.inf), ids.sort().values
+    repeats, mass = (ranked[:, 1:] == ranked[:, :-1]) & (ranked[:, 1:] >= 0), logps.exp().sum(1)
+    any_repeat, too_heavy = torch.stack([repeats.any(), (mass > MOST_MASS).any()]).tolist()
+    if any_repeat:
+        raise ValueError("teacher_ids repeats an id at a live position, which would count it twice; pad with -1.")
+    if too_heavy and normalised:
+        raise ValueError(
+            f"teacher_logps has probabilities that add up to {mass.nan_to_num(0).max():.3g} at a live position; pass "
+            "log-probs over the teacher's whole vocabulary, and not logits."
+        )
+    return logps

@@ -1,0 +1,48 @@
+"""`score_ids`, `top_logps`, `logsumexp`, `grad_samples` and distillation on one rank's slice of the vocabulary."""
+
+from functools import partial
+
+import pytest
+import torch.distributed as dist
+
+from .. import test_distillation, test_score_ids
+from ..cases import assert_matches
+
+
+def check_slices(start, stop, dtype, backend):
+    case, teacher = test_distillation.pair(dtype, bias=True, softcap=9.0)
+
+    def mine(each, rows=slice(start, stop)):
+        return each.but(
+            weight=each.weight[rows], bias=each.bias[rows], transform=each.transform | dict(group=dist.group.WORLD)
+        )
+
+    def check(found, oracle):
+        def sliced(dtype):
+            exact = oracle(dtype)
+            return exact | {name: exact[name][start:stop] for name in ("d_weight", "d_bias")}
+
+        assert_matches(found, sliced, dtype)
+
+    for options in ({}, dict(chunk_size=4), dict(grad_samples=300)):
+        options |= dict(
+            outputs=test_score_ids.NEW, score_ids=test_score_ids.score_ids_of(case), top=130, backend=backend
+        )
+        check(test_score_ids.ours(mine(case), **options), partial(test_score_ids.oracle, case, **options))
+
+    whole, top = test_distillation.whole, test_distillation.top(teacher)
+    for kind, given, everywhere, options in [
+        ("forward_kl", whole(mine(teacher)), whole(teacher), {}),
+        ("jsd", whole(mine(teacher)), whole(teacher), dict(temperature=2.0, cross_entropy_coef=0.3)),
+        ("reverse_kl", top, top, {}),
+    ]:
+        found = test_distillation.ours(mine(case), given, kind, chunk_size=4, backend=backend, **options)
+        check(found, partial(test_distillation.oracle, case, everywhere, kind, **options))
+    weighted = dict(kind="reverse_kl", weights=case.noise(5), chunk_size=4, backend=backend)
+    with pytest.warns(match="recomputing"):
+        found = test_distillation.ours(mine(case), whole(mine(teacher)), **weighted)
+    check(found, lambda dtype: test_distillation.oracle(case, whole(teacher), dtype=dtype, **weighted))
+
+    shorter = mine(teacher, slice(start, stop - (start == 0)))
+    with pytest.raises(ValueError, match="the same slice"):
+        test_distillation.ours(mine(case), whole(shorter), "jsd", backend=backend)
