@@ -30,6 +30,12 @@ COLUMNS = {
     "reward_error": ("standard error", ".4f"),
     "entropy": ("final entropy", ".3f"),
     "entropy_error": ("standard error", ".3f"),
+    "held_out": ("held-out loss", ".3f"),
+    "difference": ("difference from exact", "+.3f"),
+    "difference_error": ("standard error", ".3f"),
+    "held_out_rare": ("loss on unseen tokens", ".2f"),
+    "rare_rows": ("unseen rows moved", ".3g"),
+    "other_rows": ("other rows moved", ".3g"),
 }
 NUMBER = (int, float)
 FILE_FIELDS = {"device": str, "versions": dict, "rows": list}

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from .rollouts import rollouts
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M"
 REAL_CACHE = Path(".cache/smollm2-135m.pt")
@@ -25,6 +27,8 @@ class Workload:
     ragged: bool = False
     # The head and hidden states of REAL_MODEL on real text, in place of the sizes above.
     real: bool = False
+    # A trained head and the hidden states of its own samples, padded to the sizes above.
+    rollouts: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,8 @@ class Data:
 @lru_cache(maxsize=1)
 def data_for(workload):
     generator = torch.Generator(DEVICE).manual_seed(0)
-    hidden, weight, ids = _real() if workload.real else _synthetic(workload, generator)
+    make = _padded_rollouts if workload.rollouts else _synthetic
+    hidden, weight, ids = _real() if workload.real else make(workload, generator)
     count, length = ids.shape
     advantages = torch.randn(count, generator=generator, device=DEVICE)
     lengths = torch.full((count,), length, device=DEVICE)
@@ -61,11 +66,28 @@ def _synthetic(workload, generator):
     favourite = weight[torch.randint(vocabulary, (count,), **draw)]
     lead = 12 + 10 * torch.rand(count, 1, **draw)
     hidden = (2 * torch.randn(count, width, **draw) + lead * favourite).to(workload.dtype)
-    ids = []
+    return _with_targets(hidden, weight, length, generator)
+
+
+def _padded_rollouts(workload, generator):
+    """The rows repeat, each time with a new target. The added columns are noise, and the added tokens never occur."""
+    seen, head = (each.to(DEVICE) for each in rollouts())
+    count, draw = workload.sequences * workload.length, dict(generator=generator, device=DEVICE)
+    hidden = torch.randn(count, workload.width, **draw).to(workload.dtype)
+    weight = (1e-4 * torch.randn(workload.vocabulary, workload.width, **draw)).to(workload.dtype)
+    hidden[:, : seen.shape[1]] = seen[torch.arange(count, device=DEVICE) % len(seen)]
+    weight[: len(head), : head.shape[1]] = head
+    hidden[:, -1], weight[len(head) :, -1] = 1, -100
+    return _with_targets(hidden, weight, workload.length, generator, torch.float32)
+
+
+def _with_targets(hidden, weight, length, generator, dtype=None):
+    """Sample the targets from the softmax, with logits in `dtype`."""
+    ids, head = [], weight.to(dtype)
     for rows in hidden.split(1024):
-        probabilities = (rows @ weight.T).float().softmax(1)
+        probabilities = (rows.to(dtype) @ head.T).float().softmax(1)
         ids.append(torch.multinomial(probabilities, 1, generator=generator))
-    return hidden.view(-1, length, width), weight, torch.cat(ids).view(-1, length)
+    return hidden.view(-1, length, weight.shape[1]), weight, torch.cat(ids).view(-1, length)
 
 
 def _real():
