@@ -50,13 +50,13 @@ def step_of(job, forward):
 def under_own_loss(job, logps_of):
     """A step for a kernel that gives log-probs, with off-policy GRPO in plain PyTorch on top."""
     data, inputs = data_for(job.workload), problem_for(job).inputs
-    shares = data.mask / data.mask.sum(1, keepdim=True) / len(data.mask)
+    weights = data.mask / data.mask.sum(1, keepdim=True) / len(data.mask)
     advantages = inputs["advantages"][:, None]
 
     def forward(hidden, weight):
         logps = logps_of(hidden.flatten(0, 1), weight, data.ids.flatten()).view_as(data.ids).float()
         ratio = (logps - inputs["old_logps"]).exp()
-        return -(torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages) * shares).sum(), logps
+        return -(torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages) * weights).sum(), logps
 
     return step_of(job, forward)
 

@@ -58,17 +58,17 @@ def full_logits_with_metrics(job):
             inputs["old_logps"],
             data.advantages[:, None],
         )
-        ratio, shares = (logps - old).exp(), data.mask / data.mask.sum(1, keepdim=True) / len(data.mask)
+        ratio, weights = (logps - old).exp(), data.mask / data.mask.sum(1, keepdim=True) / len(data.mask)
         with torch.no_grad():
             entropy, low, high = -(everything.exp() * everything).sum(-1), ratio < 0.8, ratio > 1.2
             means = logps, old, entropy, ratio, ratio - 1 - ratio.log(), low | high, a
             sums = ratio, ratio.square(), (low & (a < 0)) | (high & (a > 0)), 1
             forward.metrics = (
-                [(each * shares).sum() for each in means],
+                [(each * weights).sum() for each in means],
                 [(each * data.mask).sum() for each in sums],
                 a.aminmax(),
             )
-        return -(torch.minimum(ratio * a, ratio.clamp(0.8, 1.2) * a) * shares).sum(), logps
+        return -(torch.minimum(ratio * a, ratio.clamp(0.8, 1.2) * a) * weights).sum(), logps
 
     return step_of(job, forward)
 

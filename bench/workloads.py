@@ -45,8 +45,8 @@ def data_for(workload):
     advantages = torch.randn(count, generator=generator, device=DEVICE)
     lengths = torch.full((count,), length, device=DEVICE)
     if workload.ragged:
-        shares = torch.tensor([0.78, 0.35, 1.0, 0.5, 0.78, 0.62, 0.27, 0.9], device=DEVICE)
-        lengths = (shares * length).round()
+        fractions = torch.tensor([0.78, 0.35, 1.0, 0.5, 0.78, 0.62, 0.27, 0.9], device=DEVICE)
+        lengths = (fractions * length).round()
         advantages[[0, 4]] = 0
     mask = torch.arange(length, device=DEVICE) < lengths[:, None]
     return Data(hidden, weight, ids, mask, advantages, workload.softcap)

@@ -25,7 +25,7 @@ def blocks(page, language):
 def test_python(page, tmp_path, monkeypatch):
     code, namespace = "\n".join(blocks(page, "python")), {"__name__": page.stem}
     if page.stem == "verl":
-        # It patches its host for good.
+        # It patches verl for good.
         subprocess.run([sys.executable, "-c", code], check=True)
     else:
         monkeypatch.chdir(tmp_path)

@@ -61,11 +61,11 @@ def test_lengths_1_and_7_as_two_micro_batches(backend, kind):
     (hidden, weight, _), inputs = case.leaves(), case.rollout("old")
     loss_fn, step = PolicyLoss(kind, backend=backend, chunk_size=4), LogicalStep.from_masks(case.mask.split(1))
 
-    def share(row):
+    def micro_batch(row):
         own = {name: each[row, None] for name, each in (inputs | dict(mask=case.mask)).items()}
         return loss_fn(hidden[row, None], weight, case.ids[row, None], step=step, **own)
 
-    first, second = share(0), share(1)
+    first, second = micro_batch(0), micro_batch(1)
     loss = first.loss + second.loss
     found = results(loss, [hidden, weight], loss=loss, logps=torch.cat([first.logps, second.logps]))
     assert_matches(found, lambda dtype: dense_loss(case, dtype, kind, inputs), torch.float32)

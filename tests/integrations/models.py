@@ -72,7 +72,7 @@ def gradients(model, loss=None):
 
 
 def gradient_error(found, expected):
-    """The worst parameter's relative L2 error. One whose gradient is only rounding is held to a share of the whole."""
+    """The worst parameter's relative L2 error. One whose gradient is only rounding is held to a part of the whole."""
     assert found.keys() == expected.keys() and expected
     floor = 0.01 * torch.cat([each.flatten() for each in expected.values()]).norm()
     return max(float((found[name] - each).norm() / each.norm().clamp(min=floor)) for name, each in expected.items())

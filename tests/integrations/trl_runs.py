@@ -21,7 +21,7 @@ DEFAULTS |= dict(learning_rate=1e-2, max_grad_norm=1.0, use_cpu=DEVICE == "cpu",
 DEFAULTS |= dict(logging_steps=1, save_strategy="no", report_to=[], disable_tqdm=True)
 PAIRS = dict(prompt=PROMPTS, chosen=[" w1 w2 w3", " w4"] * 4, rejected=[" w5", " w6 w7"] * 4)
 TEXTS = dict(text=[f"{prompt} was was was" for prompt in PROMPTS])
-# A call of one chunk would need no forecast.
+# A call of one chunk would need no prediction.
 SEVERAL_CHUNKS = {"chunk_size": 8}
 accelerated = partial(accelerate_trainer, engine_options=SEVERAL_CHUNKS)
 
