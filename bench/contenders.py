@@ -12,8 +12,8 @@ from .jobs import problem_for
 from .workloads import DEVICE, data_for
 
 
-def floors(workload):
-    """The three bare matmuls into ready outputs, in chunks of 4,096 rows and, where that fits, whole."""
+def floors(workload, with_teacher):
+    """The bare matmuls into ready outputs, in chunks of 4,096 rows and, where that fits, whole."""
     data = data_for(workload)
     # Many CPUs only emulate bf16.
     dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
@@ -22,8 +22,13 @@ def floors(workload):
     sizes = {min(size, len(hidden)) for size in (4096, len(hidden)) if size * len(weight) < 2**33}
     logits, d_hidden, d_weight = hidden.new_empty(max(sizes), len(weight)), torch.empty_like(hidden), weight.clone()
 
+    teacher = [each.flatten(0, -2).to(dtype) for each in data.teacher] if with_teacher else None
+
     def floor(size):
-        for rows, d_rows in zip(hidden.split(size), d_hidden.split(size), strict=True):
+        for index, (rows, d_rows) in enumerate(zip(hidden.split(size), d_hidden.split(size), strict=True)):
+            if teacher:
+                scored = logits[: len(rows), : len(teacher[1])]
+                torch.mm(teacher[0][index * size :][:size], teacher[1].T, out=scored)
             chunk = torch.mm(rows, weight.T, out=logits[: len(rows)])
             torch.mm(chunk, weight, out=d_rows)
             torch.mm(chunk.T, rows, out=d_weight)
@@ -79,4 +84,15 @@ def before_hopper(job):
 
 
 def token_stats(job):
-    return under_own_loss(job, lambda *arguments: fused_head.token_stats(*arguments).logps)
+    return under_own_loss(job, lambda *arguments: fused_head.token_stats(*arguments, **dict(job.options)).logps)
+
+
+def distillation_loss(job):
+    data, inputs = data_for(job.workload), problem_for(job).inputs
+    loss_fn = fused_head.DistillationLoss(job.loss_type, **dict(job.options))
+
+    def forward(hidden, weight):
+        out = loss_fn(hidden, weight, data.ids, mask=data.mask, **inputs)
+        return out.loss, out.logps
+
+    return step_of(job, forward)

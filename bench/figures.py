@@ -13,6 +13,7 @@ from . import results
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "benchmarks.md"
 SAVED = DOCS / "results" / "results.json"
+UNTIMED = ("sampled_grpo",)
 OURS, THEIRS = "#c2410c", "#475569"
 
 
@@ -21,10 +22,12 @@ def merged(paths):
     old = results.load(SAVED)
     for path in paths:
         new = results.load(path)
-        if old["device"] != new["device"]:
+        # How a model trains does not depend on the device, as times do.
+        timed = any(row["table"] not in UNTIMED for row in new["rows"])
+        if timed and old["device"] != new["device"]:
             raise ValueError(f"{path} is from {new['device']}, and the docs from {old['device']}; copy it to {SAVED}.")
         rows = {(row["table"], row["name"]): row for row in old["rows"] + new["rows"]}
-        old = new | {"versions": old["versions"] | new["versions"], "rows": list(rows.values())}
+        old = old | {"versions": old["versions"] | (new["versions"] if timed else {}), "rows": list(rows.values())}
     return old
 
 

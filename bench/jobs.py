@@ -1,6 +1,6 @@
 """What is asked of a contender on a workload, and the answer in float64."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
 
 import torch
@@ -14,7 +14,10 @@ ROWS = 1024
 
 @dataclass(frozen=True)
 class Job:
-    """`given` names the log-probs that the call gets. `mode` is "train", "frozen" (the head) or "score"."""
+    """`given` names the log-probs that the call gets. `mode` is "train", "frozen" (the head) or "score".
+
+    On a workload with a teacher, `loss_type` is a divergence, and `top` says that only the teacher's top K is given.
+    """
 
     workload: Workload = field(default_factory=Workload)
     loss_type: str = "grpo"
@@ -24,12 +27,12 @@ class Job:
     loss_scale: float = 1.0
     support: int | None = None
     loops: int | None = None
+    top: int | None = None
 
 
-def job(
-    loss_type="grpo", *, on=None, given=("old",), mode="train", loss_scale=1.0, support=None, loops=None, **options
-):
-    return Job(on or Workload(), loss_type, tuple(options.items()), given, mode, loss_scale, support, loops)
+def job(loss_type="grpo", *, on=None, **options):
+    own = {each.name: options.pop(each.name) for each in fields(Job) if each.name in options}
+    return Job(on or Workload(), loss_type, tuple(options.items()), **own)
 
 
 @dataclass(frozen=True)
@@ -66,8 +69,33 @@ def _scored(workload, top_k, top_p, picks):
     return [torch.cat(each).view_as(data.ids) for each in zip(*parts, strict=True)], support
 
 
-@lru_cache(maxsize=1)
 def problem_for(job):
+    return _distillation(replace(job, options=())) if job.workload.teacher_width else _policy_loss(job)
+
+
+@lru_cache(maxsize=1)
+def _distillation(job):
+    data, d_hidden, logps, cached = data_for(job.workload), [], [], []
+    weight, teacher_weight = data.weight.double().requires_grad_(), data.teacher[1].double()
+    for at in _chunks(data):
+        rows = data.hidden.flatten(0, 1)[at].double().requires_grad_()
+        logq = (rows @ weight.T).log_softmax(1)
+        logp = (data.teacher[0].flatten(0, 1)[at].double() @ teacher_weight.T).log_softmax(1)
+        logps.append(logq.detach().gather(1, data.ids.view(-1, 1)[at]))
+        if job.top:
+            logp, ids = logp.float().topk(job.top)
+            cached.append((ids, logp))
+            logq, logp = (dense.top_k_outcomes(each, "bucket") for each in (logq.gather(1, ids), logp.double()))
+        (dense.divergence(job.loss_type, logq, logp).sum() / data.ids.numel()).backward()
+        d_hidden.append(rows.grad)
+    names = ("teacher_ids", "teacher_logps") if job.top else ("teacher_hidden", "teacher_head")
+    given = [torch.cat(each).view(*data.ids.shape, -1) for each in zip(*cached, strict=True)] or data.teacher
+    exact = torch.cat(logps).view_as(data.ids), torch.cat(d_hidden), weight.grad
+    return Problem(data.hidden, dict(zip(names, given, strict=True)), exact)
+
+
+@lru_cache(maxsize=1)
+def _policy_loss(job):
     data, options = data_for(job.workload), dict(job.options)
     truncation = options.get("top_k"), options.get("top_p")
     stats, support = _scored(job.workload, *truncation, job.support)

@@ -1,5 +1,6 @@
 """Other libraries' ways to the same log-probs and gradients. They are only called."""
 
+import math
 import sys
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
@@ -125,3 +126,42 @@ def cut_cross_entropy(job):
 
     options = dict(reduction="none", softcap=job.workload.softcap)
     return under_own_loss(job, lambda *arguments: -linear_cross_entropy(*arguments, **options))
+
+
+def _under_teacher(job, divergence):
+    """`divergence` takes the student's flat hidden states and weight, the teacher's, and the peers' beta."""
+    hidden, weight = data_for(job.workload).teacher
+    beta = {"forward_kl": 0.0, "jsd": 0.5, "reverse_kl": 1.0}[job.loss_type]
+    return step_of(job, lambda x, w: (divergence(x.flatten(0, 1), w, hidden.flatten(0, 1), weight, beta), None))
+
+
+def _full_divergence(hidden, weight, teacher_hidden, teacher_weight, beta):
+    logq, logp = ((x @ w.T).float().log_softmax(1) for x, w in ((hidden, weight), (teacher_hidden, teacher_weight)))
+
+    def kl(first, second):
+        return (first.exp() * (first - second)).sum(1).mean()
+
+    if beta in (0, 1):
+        return kl(logq, logp) if beta else kl(logp, logq)
+    mixture = torch.logaddexp(logp + math.log(beta), logq + math.log(1 - beta))
+    return beta * kl(logp, mixture) + (1 - beta) * kl(logq, mixture)
+
+
+def full_divergence_compiled(job):
+    _require(job)
+    return _under_teacher(job, torch.compile(_full_divergence, dynamic=False))
+
+
+def trl_divergence(job):
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
+    return _under_teacher(
+        job, lambda x, w, tx, tw, beta: ChunkedDivergenceFunction.apply(x, w, None, tx, tw, None, beta)[0].mean()
+    )
+
+
+def liger_divergence(job):
+    _require(job)
+    from liger_kernel.transformers import LigerFusedLinearJSD
+
+    return _under_teacher(job, lambda *tensors: LigerFusedLinearJSD(jsd_beta=tensors[4])(*tensors[:4], None))

@@ -119,6 +119,38 @@ def real():
     yield "full logits, eager", job(on=Workload(real=True)), peers.full_logits
 
 
+def sampled():
+    rollouts = Workload(rollouts=True)
+    yield "real rows", job(on=rollouts, grad_samples=256)
+    yield "real rows, token_stats", job(on=rollouts, grad_samples=256), contenders.token_stats
+    yield "real rows, entropy bonus", job(on=rollouts, grad_samples=256, entropy_coef=0.01)
+    yield from ((f"real rows, K = {size}", job(on=rollouts, grad_samples=size)) for size in (64, 1024))
+    yield "real rows, exact", job(on=rollouts)
+    yield "real rows, full logits, compiled", job(on=rollouts), peers.full_logits_compiled
+    yield "real rows, cut-cross-entropy", job(on=rollouts), peers.cut_cross_entropy
+    yield "real rows, top_k=50, exact", job(on=rollouts, top_k=50)
+    yield "reference", job(grad_samples=256)
+    yield "reference, top_k=50, exact", job(top_k=50)
+    yield "Qwen2.5-0.5B's shape", job(on=HEADS["Qwen2.5-0.5B"], grad_samples=256)
+
+
+def distillation():
+    on, ours = Workload(teacher_width=4096), contenders.distillation_loss
+    for kind in ("forward_kl", "reverse_kl", "jsd"):
+        yield f"{kind}: fused_head", job(kind, on=on), ours
+        yield f"{kind}: fused_head, within 464 MiB", job(kind, on=on, max_workspace=464 * 2**20), ours
+        yield f"{kind}: full logits, compiled", job(kind, on=on), peers.full_divergence_compiled
+        yield f"{kind}: Liger", job(kind, on=on), peers.liger_divergence
+        yield f"{kind}: TRL", job(kind, on=on), peers.trl_divergence
+
+
+def teachers_top():
+    on, ours = Workload(teacher_width=4096), contenders.distillation_loss
+    yield "forward_kl to a top 64, with the bucket", job("forward_kl", on=on, top=64), ours
+    yield "the same with grad_samples=256", job("forward_kl", on=on, top=64, grad_samples=256), ours
+    yield "top_logps=64, no gradient", job(mode="score", top_logps=64), contenders.token_stats
+
+
 def scaling():
     for sequences in (2, 4, 32, 80, 128):
         sized, tokens = job(on=Workload(sequences=sequences)), f"{2048 * sequences:,} tokens"
@@ -133,5 +165,19 @@ def heads():
         yield from ((f"{model}: {name}", job(on=workload), peer) for name, peer in PEERS.items())
 
 
-TABLES = (steady, reference, modes, budgets, recipes, duels, shapes, real, scaling, heads)
+TABLES = (
+    steady,
+    reference,
+    modes,
+    budgets,
+    recipes,
+    duels,
+    shapes,
+    real,
+    sampled,
+    distillation,
+    teachers_top,
+    scaling,
+    heads,
+)
 ROWS = [Row(table.__name__, *row) for table in TABLES for row in table()]

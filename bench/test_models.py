@@ -32,11 +32,13 @@ def trl(model, ids, advantages):
     return -((logps - logps.detach()).exp() * advantages[:, None]).mean()
 
 
-def fused_head(model, ids, advantages):
-    return model(ids, labels=ids, use_cache=False, head_fn=partial(PolicyLoss(), advantages=advantages))[0].loss
+def fused_head(model, ids, advantages, **options):
+    head_fn = partial(PolicyLoss(**options), advantages=advantages)
+    return model(ids, labels=ids, use_cache=False, head_fn=head_fn)[0].loss
 
 
 HEADS = {"full logits": full_logits, "TRL": trl, "fused_head": fused_head}
+TIMED = HEADS | {"fused_head, grad_samples=256": partial(fused_head, grad_samples=256)}
 
 
 def in_blocks(module, query, key, value, attention_mask, scaling, **_):
@@ -71,7 +73,7 @@ def trainer_for(name):
         finally:
             optimizer.zero_grad()
 
-    for head in HEADS.values():
+    for head in TIMED.values():
         step(head, 8, BLOCK)
     return step
 
@@ -86,7 +88,7 @@ def step(model):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_training_step(model, step, new_record):
-    steps = {name: partial(step, head, 8, BLOCK) for name, head in HEADS.items()}
+    steps = {name: partial(step, head, 8, BLOCK) for name, head in TIMED.items()}
     rounds = [{name: measure.seconds(each) for name, each in steps.items()} for _ in range(ROUNDS)]
     for name, each in steps.items():
         peak = torch.cuda.memory_allocated() + with_peak(each, DEVICE)[1]

@@ -26,12 +26,15 @@ PEER_BOUNDS = (0.5, 0.3)
 
 
 @lru_cache(maxsize=1)
-def floor_for(workload):
-    return min(floors(workload), key=lambda floor: median(measure.seconds(floor) for _ in range(3)))
+def floor_for(workload, with_teacher):
+    return min(floors(workload, with_teacher), key=lambda floor: median(measure.seconds(floor) for _ in range(3)))
 
 
 def check(row, errors):
     logp, gradient = OUR_BOUNDS[row.job.workload.dtype] if row.ours else PEER_BOUNDS
+    if samples := dict(row.job.options).get("grad_samples"):
+        # The estimate's own bound, which flat tails come near. Real rows at K = 256 must do far better.
+        gradient = 7e-3 if row.job.workload.rollouts and samples == 256 else samples**-0.5
     # A token within rounding of a cutoff is kept in one precision and dropped in the other.
     truncated = {"top_k", "top_p"} & dict(row.job.options).keys()
     assert errors.get("logp_p99" if truncated else "logp", 0) <= logp
@@ -58,7 +61,9 @@ def started(row, record, labels):
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row.table}: {row.name}")
 def test_step(benchmark, record, row):
-    if DEVICE != "cuda" and (row.job.workload.real or row.table in ("steady", "scaling", "heads")):
+    if DEVICE != "cuda" and (
+        row.job.workload.real or row.job.workload.rollouts or row.table in ("steady", "scaling", "heads")
+    ):
         pytest.skip("too slow to time on the CPU")
     # It is recorded at the end, so that a row that fails or is interrupted replaces no saved one.
     found = dict(table=row.table, name=row.name, ours=row.ours, tokens=data_for(row.job.workload).ids.numel())
@@ -69,7 +74,10 @@ def test_step(benchmark, record, row):
     found["errors"] = measure.errors(step(), problem_for(row.job).exact)
     check(row, found["errors"])
 
-    baseline, beside = row.baseline(row.job) if row.baseline else floor_for(row.job.workload), []
+    baseline, beside = (
+        row.baseline(row.job) if row.baseline else floor_for(row.job.workload, row.table == "distillation"),
+        [],
+    )
     rounds = min(max(int(SECONDS / measure.seconds(step)), FEWEST_ROUNDS), MOST_ROUNDS)
     benchmark.group = row.table
 

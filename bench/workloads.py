@@ -29,6 +29,8 @@ class Workload:
     real: bool = False
     # A trained head and the hidden states of its own samples, padded to the sizes above.
     rollouts: bool = False
+    # The hidden size of a teacher whose logits are the student's plus noise of deviation 0.5.
+    teacher_width: int | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Data:
     mask: torch.Tensor
     advantages: torch.Tensor
     softcap: float | None
+    teacher: tuple | None  # its hidden states and weight
 
 
 @lru_cache(maxsize=1)
@@ -54,7 +57,16 @@ def data_for(workload):
         lengths = (fractions * length).round()
         advantages[[0, 4]] = 0
     mask = torch.arange(length, device=DEVICE) < lengths[:, None]
-    return Data(hidden, weight, ids, mask, advantages, workload.softcap)
+    teacher = workload.teacher_width and _teacher(
+        hidden, weight, workload.teacher_width / workload.width - 1, generator
+    )
+    return Data(hidden, weight, ids, mask, advantages, workload.softcap, teacher)
+
+
+def _teacher(hidden, weight, growth, generator):
+    width, draw = int(growth * weight.shape[1]), dict(generator=generator, device=DEVICE, dtype=weight.dtype)
+    more = 0.5 * torch.randn(*hidden.shape[:-1], width, **draw), torch.randn(len(weight), width, **draw) / width**0.5
+    return torch.cat([hidden, more[0]], -1), torch.cat([weight, more[1]], -1)
 
 
 def _synthetic(workload, generator):
