@@ -1,4 +1,4 @@
-"""Makes the tables and plots of docs/benchmarks.md from docs/results/results.json.
+"""Makes the tables and plots of the docs from docs/results/results.json.
 
 Usage: python -m bench.figures [FILE ...]. The rows of each file of new results first replace those of the same name.
 """
@@ -11,9 +11,13 @@ from pathlib import Path
 from . import results
 
 DOCS = Path(__file__).parents[1] / "docs"
-PAGE = DOCS / "benchmarks.md"
+TABLE = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 SAVED = DOCS / "results" / "results.json"
 UNTIMED = ("sampled_grpo",)
+REAL_ROWS = {
+    "real rows": "fused_head, grad_samples=256 (real rows)",
+    "real rows, cut-cross-entropy": "cut-cross-entropy (real rows)",
+}
 OURS, THEIRS = "#c2410c", "#475569"
 
 
@@ -39,14 +43,14 @@ def measured(saved, table):
     return [row for row in rows_of(saved, table) if "ms" in row]
 
 
-def page(saved=None):
-    """The page, with each marked table made anew."""
+def pages(saved=None):
+    """Each page that has marked tables, with those made anew."""
     saved = saved or results.load(SAVED)
 
     def filled(match):
         return f"<!-- {match[1]} -->\n{results.table(rows_of(saved, match[1]))}\n<!-- end -->"
 
-    return re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", filled, PAGE.read_text(), flags=re.DOTALL)
+    return {path: TABLE.sub(filled, text) for path in DOCS.glob("*.md") if TABLE.search(text := path.read_text())}
 
 
 def log_ticks(axis, ticks):
@@ -58,15 +62,21 @@ def time_against_memory(saved, axes):
     rows = measured(saved, "reference")
     ours = sorted([rows[0], *measured(saved, "budgets")], key=lambda row: row["peak_gib"])
     axes.loglog([row["peak_gib"] for row in ours], [row["ms"] for row in ours], "o-", color=OURS)
-    axes.lines[0].set_label("fused_head, by max_workspace")
+    axes.lines[0].set_label("fused_head, exact, by max_workspace")
     for row in rows:
         color, point = OURS if row["ours"] else THEIRS, (row["peak_gib"], row["ms"])
         axes.plot(*point, "o", color=color)
         axes.annotate(row["name"], point, (7, 0), textcoords="offset points", color=color, fontsize=9, parse_math=False)
+    # The trained head's rows have the same shape. Only these two depend on what the softmax holds.
+    real = {row["name"]: row for row in measured(saved, "sampled")}
+    for name, label in REAL_ROWS.items():
+        color, point = OURS if real[name]["ours"] else THEIRS, (real[name]["peak_gib"], real[name]["ms"])
+        axes.plot(*point, "D", color=color)
+        axes.annotate(label, point, (7, -3), textcoords="offset points", color=color, fontsize=9)
     axes.axhline(rows[0]["baseline_ms"], color="black", linestyle=":", label="the three bare matmuls")
-    axes.set(xlabel="Peak memory, gradients included (GiB)", ylabel="Time (ms)", xlim=(0.5, 70), ylim=(38, 750))
+    axes.set(xlabel="Peak memory, gradients included (GiB)", ylabel="Time (ms)", xlim=(0.5, 70), ylim=(20, 750))
     log_ticks(axes.xaxis, [0.5, 1, 2, 4, 8, 16, 32])
-    log_ticks(axes.yaxis, [40, 50, 70, 100, 200, 500])
+    log_ticks(axes.yaxis, [20, 30, 50, 100, 200, 500])
     axes.set_title("GRPO step: 16,384 tokens, H = 2,048, V = 151,936, bf16")
     axes.legend()
 
@@ -116,13 +126,14 @@ def main(names):
     # Everything is made before anything is written, so that a bad file changes nothing.
     try:
         saved = merged(map(Path, names))
-        text = page(saved)
+        texts = pages(saved)
         panels = {time_against_memory: 1, memory_against_tokens: 1, learning: 2}
         plots = {draw.__name__: plot(saved, draw, count) for draw, count in panels.items()}
     except (OSError, ValueError) as error:
         raise SystemExit(str(error)) from None
     results.write(SAVED, saved)
-    PAGE.write_text(text)
+    for path, text in texts.items():
+        path.write_text(text)
     for name, png in plots.items():
         SAVED.with_name(f"{name}.png").write_bytes(png)
 

@@ -43,16 +43,16 @@ def top(teacher, size=6, temperature=1.0):
     return dict(teacher_ids=ids, teacher_logps=logps.float())
 
 
-def ours(case, given, kind, weights=None, **options):
+def ours(case, given, kind, weights=None, scale=0.7, **options):
     hidden, weight, bias = leaves = case.leaves()
     out = DistillationLoss(kind, **options)(
         hidden, Head(weight, bias=bias, **case.transform), case.ids, mask=case.mask, **given
     )
-    loss = 0.7 * out.loss if weights is None else (weights * (out.divergence + out.logps)).sum()
+    loss = scale * out.loss if weights is None else (weights * (out.divergence + out.logps)).sum()
     return results(loss, leaves, loss=out.loss, divergence=out.divergence, logps=out.logps)
 
 
-def oracle(case, given, kind, dtype, weights=None, temperature=1.0, jsd_beta=0.5, tail="bucket", **options):
+def oracle(case, given, kind, dtype, weights=None, scale=0.7, temperature=1.0, jsd_beta=0.5, tail="bucket", **options):
     leaves = case.leaves(dtype)
     logits = case.but(temperature=temperature).logits(leaves)
     logq = logits.log_softmax(-1)
@@ -73,7 +73,7 @@ def oracle(case, given, kind, dtype, weights=None, temperature=1.0, jsd_beta=0.5
     each = divergence - options.get("cross_entropy_coef", 0) * dense.stats(logits * temperature, case.ids, case.mask)[0]
     by_sequence = options.get("normalizer") == "sequence_mean"
     loss = (each.sum(1) / case.mask.sum(1)).mean() if by_sequence else each.sum() / case.mask.sum()
-    probe = 0.7 * loss if weights is None else (weights * (divergence + logps)).sum()
+    probe = scale * loss if weights is None else (weights * (divergence + logps)).sum()
     return results(probe, leaves, loss=loss, divergence=divergence, logps=logps)
 
 

@@ -55,7 +55,7 @@ def test_links(page):
 
 
 def test_the_tables_are_the_saved_results():
-    assert figures.PAGE.read_text() == figures.page()
+    assert (pages := figures.pages()) and all(path.read_text() == text for path, text in pages.items())
 
 
 def test_the_demo_takes_a_step(capsys):

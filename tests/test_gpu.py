@@ -10,7 +10,8 @@ import torch
 from fused_head import LogicalStep, PolicyLoss, token_stats
 from fused_head.profile.peak import with_peak
 
-from .cases import assert_same_bits, check_loss, check_stats, make_case, our_loss, relative_error
+from . import test_distillation, test_score_ids
+from .cases import assert_same_bits, check_loss, check_stats, make_case, our_loss, our_stats, relative_error
 
 pytestmark = pytest.mark.gpu
 
@@ -170,3 +171,21 @@ def test_objects_are_gathered_on_the_tensors_gpu(monkeypatch):
     LogicalStep.from_masks([ones], group=group)
     LogicalStep.group_advantages(ones, [0, 0], group=group)
     assert asked == [ones.device] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_picked_ids_and_a_teacher_on_many_tiles(dtype):
+    case, teacher = test_distillation.pair(dtype, shape=(3, 177), width=1100, vocabulary=50_257)
+    test_score_ids.check(case, ("logps", "score_logps", "logsumexp"), chunk_size=200)
+    for kind in test_distillation.KINDS:
+        for given in (test_distillation.whole(teacher), test_distillation.top(teacher, 70)):
+            test_distillation.check(case, given, kind, scale=1024.0, chunk_size=200)
+
+
+def test_the_most_top_ids_and_grad_samples():
+    case = make_case(torch.bfloat16, shape=(2, 100), vocabulary=50_257)
+    found = token_stats(case.hidden, case.weight, case.ids, top_logps=1024)
+    exact = case.logits().detach().log_softmax(-1)
+    for logps in (exact.topk(1024).values, exact.gather(-1, found.top_ids)):
+        assert (found.top_logps - logps).abs().max() < 2e-5
+    assert relative_error(our_stats(case, grad_samples=1024)["d_weight"], our_stats(case)["d_weight"].double()) < 1 / 32

@@ -20,6 +20,11 @@ def test_the_profile_splits_the_peak(tmp_path, capsys):
     assert ours[0] == pytest.approx(ours[1] + ours[2], abs=0.11) and ours[0] < full[0]
 
 
+def test_the_profile_takes_grad_samples(capsys):
+    profile(["--hidden-size", "8", "--vocab-size", "50", "--tokens", "16", "--grad-samples", "8"])
+    assert "Schedule: SAMPLED" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -28,6 +33,7 @@ def test_the_profile_splits_the_peak(tmp_path, capsys):
         ("--hidden-size 8 --vocab-size 0", "no whole number above 0"),
         ("--hidden-size 8 --vocab-size 9 --loss-type ppo", "choose one of"),
         ("--hidden-size 512 --vocab-size 90000 --max-workspace 1", "the least that works"),
+        ("--hidden-size 8 --vocab-size 9 --grad-samples 3", "at least 4"),
         ("./no/such/folder", "no/such/folder"),
     ],
 )

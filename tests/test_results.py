@@ -19,8 +19,9 @@ def with_row(**row):
 def docs(tmp_path, monkeypatch):
     """A copy of what `figures` writes to."""
     (folder := tmp_path / "docs").mkdir()
-    for name in ("PAGE", "SAVED"):
-        monkeypatch.setattr(figures, name, folder / shutil.copy(getattr(figures, name), folder))
+    shutil.copy(figures.DOCS / "benchmarks.md", folder)
+    monkeypatch.setattr(figures, "SAVED", folder / shutil.copy(figures.SAVED, folder))
+    monkeypatch.setattr(figures, "DOCS", folder)
     return folder
 
 
@@ -70,7 +71,9 @@ def test_text_stays_text_in_the_page_and_the_plots(docs):
         figures.rows_of(saved, table)[0]["name"] = name
     results.write(figures.SAVED, saved)
     figures.main([])
-    assert figures.page() == figures.PAGE.read_text() and len(list(docs.glob("*.png"))) == 3
+    assert (
+        figures.pages() == {(page := docs / "benchmarks.md"): page.read_text()} and len(list(docs.glob("*.png"))) == 3
+    )
     reward, entropy = Figure().subplots(1, 2)
     figures.learning(saved, reward, entropy)
     assert reward.get_legend().get_texts()[0].get_text() == name

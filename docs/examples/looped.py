@@ -46,7 +46,7 @@ class Rollouts:
 
 
 def accumulate(model, rollouts, loss_fn, wave_tokens, group=None, loss_scale=1.0):
-    """Add this rank's share of one update's gradient to the model's, and return the update's metrics."""
+    """Add this rank's part of one update's gradient to the model's, and return the update's metrics."""
     advantages = LogicalStep.group_advantages(rollouts.rewards, rollouts.prompt_ids, group=group)
     waves = {}
     for prompt in rollouts.prompt_ids.unique().tolist():

@@ -38,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--loss-type", default="grpo", help="default: grpo")
     add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, float32 on the CPU")
     add("--max-workspace", type=_count, metavar="MIB", help="a budget in MiB, where max_workspace takes bytes")
+    add("--grad-samples", type=_count, metavar="K", help="estimate the gradients from K entries of each row")
     add("--timeline", type=Path, metavar="FILE", help="save a snapshot for pytorch.org/memory_viz; needs a GPU")
     return parser
 
@@ -105,7 +106,8 @@ def _profile(options: argparse.Namespace) -> None:
     find(options.loss_type)
     shape = _shape(options)
     batch = Batch(shape)
-    fused = partial(batch.fused, options.loss_type, options.max_workspace and options.max_workspace * 2**20)
+    budget = options.max_workspace and options.max_workspace * 2**20
+    fused = partial(batch.fused, options.loss_type, max_workspace=budget, grad_samples=options.grad_samples)
     if options.timeline:
         torch.cuda.memory._record_memory_history()
         fused()()

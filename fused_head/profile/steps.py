@@ -52,10 +52,10 @@ class Batch:
             self.weight.normal_(std=2 / shape.width**0.5).requires_grad_()
             self.ids, self.advantages = torch.randint(shape.vocabulary, positions), torch.randn(shape.sequences)
 
-    def fused(self, loss_type: str, max_workspace: int | None) -> Step:
+    def fused(self, loss_type: str, **options: int | None) -> Step:
         shape, objective = self.shape, find(loss_type)
-        options = {"max_completion_length": shape.length} if objective.normalizer == "constant_length" else {}
-        loss_fn = PolicyLoss(loss_type, max_workspace=max_workspace, **options)
+        options |= {"max_completion_length": shape.length} if objective.normalizer == "constant_length" else {}
+        loss_fn = PolicyLoss(loss_type, **options)
         head = Head(self.weight, softcap=shape.softcap)
         advantages = self.advantages if objective.takes_advantages else None
 
