@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import MISSING, replace
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +13,10 @@ from .engine import GradPrediction, Problem, Stats, WarnOnce
 from .inputs import Arguments, Batch, Boundaries, HeadLike
 from .inputs.teacher import teacher_logps, teacher_problem
 from .losses.distillation import DistillationConfig, Divergence
+from .losses.metrics import scalar
 from .output import DistillationOutput
 from .step import LogicalStep, counts_for
-from .utils.checks import by_name
+from .utils.tracing import has_fixed_shapes
 
 ADVICE = (
     "This happens when out.divergence is weighted token by token, or out.logps is differentiated beside out.loss. "
@@ -35,7 +35,6 @@ class DistillationLoss(nn.Module):
         super().__init__()
         self._config, self._warning = DistillationConfig.of({"loss_type": loss_type, **options}), WarnOnce(ADVICE)
 
-    @torch.compiler.disable
     def forward(
         self,
         hidden: Tensor,
@@ -53,26 +52,13 @@ class DistillationLoss(nn.Module):
         step: LogicalStep | None = None,
     ) -> DistillationOutput:
         """The teacher is `teacher_hidden` and `teacher_head`, or its top K as `teacher_ids` and `teacher_logps`."""
-        config, temperature = self._config, self._config.divergence.temperature
-        batch = distillation_batch(config, by_name(Arguments, locals()))
-        layout, by_sequence = batch.layout, config.normalizer.needs_sequences
-        if by_sequence and not layout.has_sequences:
-            raise ValueError(
-                f'normalizer="{config.normalizer.normalizer}" depends on where sequences end, but hidden is a packed '
-                "(N, H); pass cu_seqlens or segment_ids."
-            )
-        counts = counts_for(layout, step, by_sequence)
-        weights = cache(lambda: config.normalizer.token_weights(layout.sequences, counts, batch.problem.spec.sum_dtype))
-        found = distil(config.divergence, batch, weights, self._warning)
-        each, means = found.divergence, {"divergence": found.divergence, **found.metrics}
-        if found.cross_entropy is not None:
-            each = each.add(found.cross_entropy, alpha=config.divergence.cross_entropy_coef)
-            means["cross_entropy"] = found.cross_entropy
-        with torch.no_grad():
-            metrics = dict(zip(means, torch.stack(list(means.values())).sum(1) / counts.tokens, strict=True))
-        metrics["num_tokens"] = each.new_full((), layout.count)
-        loss = (weights() * each).sum()
-        return DistillationOutput(loss, layout.unflatten(found.divergence), layout.unflatten(found.logps), metrics)
+        arguments = Arguments(
+            hidden=hidden, head=head, token_ids=token_ids, mask=mask, teacher_hidden=teacher_hidden,
+            teacher_head=teacher_head, teacher_ids=teacher_ids, teacher_logps=teacher_logps, cu_seqlens=cu_seqlens,
+            segment_ids=segment_ids, sequence_group=sequence_group, temperature=self._config.divergence.temperature,
+        )  # fmt: skip
+        compute = _compute if has_fixed_shapes(hidden) else _outside_the_graph
+        return compute(self._config, arguments, step, self._warning)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._config.options.items())
@@ -95,6 +81,35 @@ class DistillationLoss(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: each for name, each in state.items() if name != "_arguments"})
         self._config, self._warning = DistillationConfig.of(state["_arguments"]), WarnOnce(ADVICE)
+
+
+def _compute(
+    config: DistillationConfig, arguments: Arguments, step: LogicalStep | None, warning: WarnOnce
+) -> DistillationOutput:
+    batch = distillation_batch(config, arguments)
+    layout, by_sequence = batch.layout, config.normalizer.needs_sequences
+    if by_sequence and not layout.has_sequences:
+        raise ValueError(
+            f'normalizer="{config.normalizer.normalizer}" depends on where sequences end, but hidden is a packed '
+            "(N, H); pass cu_seqlens or segment_ids."
+        )
+    counts = counts_for(layout, step, by_sequence)
+    weights = config.normalizer.token_weights(layout.sequences, counts, batch.problem.spec.sum_dtype)
+    found = distil(config.divergence, batch, lambda: weights, warning)
+    each, means = found.divergence, {"divergence": found.divergence, **found.metrics}
+    if found.cross_entropy is not None:
+        each = each.add(found.cross_entropy, alpha=config.divergence.cross_entropy_coef)
+        means["cross_entropy"] = found.cross_entropy
+    with torch.no_grad():
+        metrics = dict(
+            zip(means, layout.sequences.weighted(torch.stack(list(means.values()))).sum(1) / counts.tokens, strict=True)
+        )
+    metrics["num_tokens"] = scalar(layout.sequences.num_tokens, each)
+    loss = (weights * each).sum()
+    return DistillationOutput(loss, layout.unflatten(found.divergence), layout.unflatten(found.logps), metrics)
+
+
+_outside_the_graph = torch.compiler.disable(_compute)
 
 
 class Distilled(NamedTuple):
@@ -130,11 +145,11 @@ def _whole_vocabulary(options: Divergence, batch: Batch, weights: Callable[[], T
         return Stats(-coef * each, divergence=each)
 
     others = frozenset({"divergence", "untempered_logps"})
-    result = engine.run(problem, GradPrediction(predict=predict, other_grads=others, warning=warning))
-    stats, rows = result
-    assert stats.divergence is not None and rows is not None and rows.teacher is not None
+    result = batch.run(problem, GradPrediction(predict=predict, other_grads=others, warning=warning))
+    stats = result.stats
+    assert stats.divergence is not None and stats.entropy is not None and result.teacher_entropy is not None
     untempered = stats.logps if stats.untempered_logps is None else stats.untempered_logps
-    metrics = {"entropy": rows.softmax.entropy, "teacher_entropy": rows.teacher.entropy}
+    metrics = {"entropy": stats.entropy.detach(), "teacher_entropy": result.teacher_entropy}
     return Distilled(stats.divergence, stats.logps, -untempered if coef else None, metrics)
 
 
@@ -148,7 +163,7 @@ def _top_k(options: Divergence, batch: Batch, weights: Callable[[], Tensor], war
         inputs = inputs._replace(logit_multiplier=inputs.logit_multiplier * options.temperature, score_ids=None)
         problem, second = engine.sharing_budget(problem, Problem(inputs, replace(spec, score_size=0)))
         expected = GradPrediction(predict=lambda chunk, _: Stats(-weights()[chunk]), warning=warning)
-        untempered = engine.run(second, expected).stats.logps
+        untempered = batch.run(second, expected).stats.logps
 
     def evaluate(rows: slice, stats: Stats) -> tuple[Tensor, Tensor, Tensor]:
         assert stats.score_logps is not None
@@ -161,7 +176,7 @@ def _top_k(options: Divergence, batch: Batch, weights: Callable[[], Tensor], war
         return Stats(each * (-coef if untempered is None else 0), score_logps=each[:, None] * evaluate(chunk, stats)[1])
 
     prediction = GradPrediction(predict=predict, other_grads=frozenset({"score_logps"}), warning=warning)
-    stats = engine.run(problem, prediction).stats
+    stats = batch.run(problem, prediction).stats
     assert stats.entropy is not None
     values, derivatives, logq = evaluate(slice(None), stats)
     masses = {"student_mass": logq, "teacher_mass": logp}
@@ -170,6 +185,7 @@ def _top_k(options: Divergence, batch: Batch, weights: Callable[[], Tensor], war
         **{name: x.exp().sum(1).to(values.dtype) for name, x in masses.items()},
     }
     cross_entropy = -(stats.logps if untempered is None else untempered) if coef else None
+    values = batch.layout.sequences.weighted(values)
     return Distilled(
         _WithDerivatives.apply(stats.score_logps, values, derivatives), stats.logps, cross_entropy, metrics
     )

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from . import engine, migration
+from . import migration
 from .engine import WarnOnce
 from .inputs import Arguments, Batch, Boundaries, HeadLike
 from .losses.config import Conventions, LossConfig
@@ -20,7 +20,7 @@ from .losses.prediction import prediction_for
 from .losses.registry import Objective, built_in_options, find
 from .output import LossOutput
 from .step import LogicalStep, counts_for
-from .utils.checks import by_name
+from .utils.tracing import has_fixed_shapes, untraceable
 
 ADVICE = (
     "This happens when out.logps or out.entropy is differentiated beside out.loss, or when an objective needs more "
@@ -39,7 +39,6 @@ class PolicyLoss(nn.Module):
         super().__init__()
         self._config, self._warning = LossConfig.of(find(loss_type), options, Conventions()), WarnOnce(ADVICE)
 
-    @torch.compiler.disable
     def forward(
         self,
         hidden: Tensor,
@@ -63,8 +62,15 @@ class PolicyLoss(nn.Module):
         extras: Mapping[str, Any] | None = None,
     ) -> LossOutput:
         """The loss of `token_ids`, which `hidden[..., t, :]` predicts, with their log-probs, entropy and metrics."""
-        temperature, extras = self._config.general.temperature if temperature is None else temperature, extras or None
-        return compute_loss(self._config, by_name(Arguments, locals()), step, self._warning)
+        arguments = Arguments(
+            hidden=hidden, head=head, token_ids=token_ids, advantages=advantages, mask=mask, old_logps=old_logps,
+            ref_logps=ref_logps, gen_logps=gen_logps, rollout_weights=rollout_weights, cu_seqlens=cu_seqlens,
+            segment_ids=segment_ids, sequence_group=sequence_group, support_ids=support_ids, score_ids=score_ids,
+            loop_weights=loop_weights, extras=extras or None,
+            temperature=self._config.general.temperature if temperature is None else temperature,
+        )  # fmt: skip
+        compute = compute_loss if has_fixed_shapes(hidden) else _outside_the_graph
+        return compute(self._config, arguments, step, self._warning)
 
     def extra_repr(self) -> str:
         options = {"loss_type": self._config.objective.name, **self._config.options}
@@ -102,7 +108,7 @@ class PolicyLoss(nn.Module):
 def compute_loss(config: LossConfig, arguments: Arguments, step: LogicalStep | None, warning: WarnOnce) -> LossOutput:
     batch, inputs = check_call(config, arguments, step)
     with_kl = config.penalties.beta != 0
-    stats = engine.run(
+    stats = batch.run(
         batch.problem,
         prediction_for(config, batch, inputs, warning),
         full_logps=arguments.ref_logps is not None and (with_kl or config.basic_metrics),
@@ -113,6 +119,9 @@ def compute_loss(config: LossConfig, arguments: Arguments, step: LogicalStep | N
     with_entropy = config.basic_metrics or config.entropy_gradient or config.selection.by_entropy
     entropy = batch.layout.unflatten(found.tokens.entropy) if with_entropy else None
     return LossOutput(found.loss, batch.layout.unflatten(found.tokens.logps), entropy, metrics)
+
+
+_outside_the_graph = torch.compiler.disable(compute_loss)
 
 
 def check_call(
@@ -134,4 +143,14 @@ def check_call(
             f'loss_type="{config.objective.name}", with these options, depends on where sequences end, but hidden '
             "is a packed (N, H); pass cu_seqlens or segment_ids."
         )
-    return batch, cache(partial(LossInputs.of, config, batch, counts_for(batch.layout, step, needs_sequences)))
+    counts = counts_for(batch.layout, step, needs_sequences)
+    if not batch.fixed:
+        return batch, cache(partial(LossInputs.of, config, batch, counts))
+    if config.needs_batch:
+        raise untraceable(
+            "top_entropy_quantile"
+            if config.selection.by_entropy
+            else f'"{config.objective.name}", a rule over the whole batch,'
+        )
+    inputs = LossInputs.of(config, batch, counts)
+    return batch, lambda: inputs

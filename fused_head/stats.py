@@ -1,16 +1,17 @@
 """Per-token log-probs and entropy, for old and reference policies and for a loss that the caller writes."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from . import engine
 from .engine import EngineOptions, GradPrediction
 from .inputs import Arguments, Batch, Boundaries, HeadLike
 from .output import TokenStats
-from .utils.checks import by_name, check_flag
+from .utils.checks import check_flag
+from .utils.tracing import has_fixed_shapes
 
 
-@torch.compiler.disable
 def token_stats(
     hidden: Tensor,
     head: HeadLike,
@@ -39,16 +40,32 @@ def token_stats(
     untruncated log-probs. `score_ids` adds the log-probs at any ids, `top_logps` those of the likeliest, and
     `logsumexp` that of the logits. A bare `lm_head` carries no soft cap or logit scale: pass a `Head` for such models.
     """
+    arguments = Arguments(
+        hidden=hidden, head=head, token_ids=token_ids, mask=mask, cu_seqlens=cu_seqlens, segment_ids=segment_ids,
+        support_ids=support_ids, score_ids=score_ids, temperature=temperature,
+    )  # fmt: skip
+    options = dict(top_k=top_k, top_p=top_p, chunk_size=chunk_size, max_workspace=max_workspace, backend=backend)
+    compute = _compute if has_fixed_shapes(hidden) else _outside_the_graph
+    return compute(arguments, options | dict(grad_samples=grad_samples), entropy, full_logps, top_logps, logsumexp)
+
+
+def _compute(
+    arguments: Arguments,
+    options: dict[str, Any],
+    entropy: bool,
+    full_logps: bool,
+    top_logps: int | None,
+    logsumexp: bool,
+) -> TokenStats:
     for name, flag in dict(entropy=entropy, full_logps=full_logps, logsumexp=logsumexp).items():
         check_flag(name, flag)
-    arguments, options = by_name(Arguments, locals()), by_name(EngineOptions, locals())
-    batch = Batch(arguments, options, top_logps=top_logps, logsumexp=logsumexp)
+    batch = Batch(arguments, EngineOptions(**options), top_logps=top_logps, logsumexp=logsumexp)
     spec, unflatten = batch.problem.spec, batch.layout.unflatten
     asked = dict(
         full_logps=full_logps and batch.truncated, logsumexp=logsumexp, score_logps=spec.score_size or top_logps
     )
     prediction = GradPrediction(other_grads=frozenset(name for name, each in asked.items() if each))
-    stats = (result := engine.run(batch.problem, prediction, full_logps)).stats
+    stats = (result := batch.run(batch.problem, prediction, full_logps)).stats
     found = TokenStats(
         logps=unflatten(stats.logps),
         entropy=unflatten(stats.entropy) if entropy and stats.entropy is not None else None,
@@ -57,7 +74,10 @@ def token_stats(
     )
     if stats.score_logps is not None and spec.score_size:
         found.score_logps = unflatten(stats.score_logps[:, : spec.score_size])
-    if stats.score_logps is not None and top_logps:
+    if stats.score_logps is not None and result.picked_ids is not None and top_logps:
         found.top_logps = unflatten(stats.score_logps[:, spec.score_size :])
-        found.top_ids = unflatten(result.picked_ids()[:, spec.score_size :].clone(), masked=-1)
+        found.top_ids = unflatten(result.picked_ids[:, spec.score_size :].clone(), masked=-1)
     return found
+
+
+_outside_the_graph = torch.compiler.disable(_compute)

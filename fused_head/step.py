@@ -9,13 +9,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .inputs import IGNORED_ID, Boundaries, Layout
+from .inputs.fixed_layout import FixedLayout
 from .inputs.micro_batches import plan_micro_batches
+from .inputs.sequences import on_device
 from .losses import metrics
 from .losses.advantages import group_advantages
 from .losses.normalizers import Counts
 from .output import DistillationOutput, LossOutput
 from .utils.checks import check_flag, check_number, check_tensor
 from .utils.ranks import from_every_rank
+from .utils.tracing import has_fixed_shapes, untraceable
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,11 @@ class LogicalStep:
     _group: dist.ProcessGroup | None = None
     # The positions and the live tokens of each of this rank's masks.
     _masks: tuple[tuple[int, int], ...] = field(default=(), compare=False)
+    # The two counts and `_pieces` on the masks' device, so that a compiled call does not depend on their values.
+    _on_device: Tensor | None = field(default=None, compare=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: each for name, each in vars(self).items() if name != "_on_device"}
 
     @classmethod
     def from_masks(
@@ -50,6 +58,8 @@ class LogicalStep:
             raise TypeError("masks must be a list with one mask for each micro-batch; for a single one pass [mask].")
         masks = list(masks)
         bounds, segments = _one_each("cu_seqlens", cu_seqlens, masks), _one_each("segment_ids", segment_ids, masks)
+        if masks and has_fixed_shapes(masks[0]):
+            return cls._counted_on_device([_layout(*each) for each in zip(masks, bounds, segments, strict=True)], group)
         layouts = [_layout(*each) for each in zip(masks, bounds, segments, strict=True)]
         mine = [(each.count, len(each.sequences.counts) if each.has_sequences else None) for each in layouts]
         device = masks[0].device if masks else torch.device("cpu")
@@ -57,7 +67,22 @@ class LogicalStep:
         sequences = [count for _, count in pieces if count is not None]
         total = sum(sequences) if len(sequences) == len(pieces) else None
         sizes = tuple((each.shape.numel(), each.count) for each in layouts)
-        return cls(sum(count for count, _ in pieces), total, len(masks), len(pieces), group, sizes)
+        tokens = sum(count for count, _ in pieces)
+        counts = on_device([tokens, len(pieces) if total is None else total, len(pieces)], device)
+        return cls(tokens, total, len(masks), len(pieces), group, sizes, counts)
+
+    @classmethod
+    def _counted_on_device(cls, layouts: Sequence[Any], group: dist.ProcessGroup | None) -> "LogicalStep":
+        """`num_tokens` and `num_sequences` are then 0-d tensors, which each replay of a graph counts again."""
+        counts: Any = 0
+        for each in layouts:
+            tokens = each.sequences.num_tokens + torch.where((each.bad & each.live).any(), torch.nan, 0)
+            ones = torch.ones_like(tokens)
+            counts = counts + torch.stack([tokens, ones * each.sequences.number, ones])
+        if group is not None:
+            dist.all_reduce(counts, group=group)
+        sequences = counts[1] if all(each.has_sequences for each in layouts) else None
+        return cls(counts[0], sequences, len(layouts), counts[2], group, (), counts)
 
     def scaled_loss(
         self,
@@ -137,14 +162,17 @@ class LogicalStep:
 
 def counts_for(layout: Layout, step: LogicalStep | None, needs_sequences: bool) -> Counts:
     """A call's denominators, once the step is seen to hold it."""
+    if step is not None and not isinstance(step, LogicalStep):
+        raise TypeError(f"step must be a LogicalStep, but is a {type(step).__name__}; use LogicalStep.from_masks.")
+    # A trace would depend on the value of `num_sequences`, if it only compared that with None.
+    if step is not None and not isinstance(step.num_sequences, int | Tensor) and (needs_sequences or layout.has_sequences):
+        raise ValueError("step was counted without sequences; give LogicalStep.from_masks cu_seqlens or segment_ids.")
+    if isinstance(layout, FixedLayout):
+        return _counts_on_device(layout, step)
     own = layout.sequences
     tokens, sequences = own.num_tokens if own.group is None else sum(own.totals), len(own.totals)
     if step is None:
         return Counts(max(tokens, 1), max(sequences, 1), max(tokens, 1))
-    if not isinstance(step, LogicalStep):
-        raise TypeError(f"step must be a LogicalStep, but is a {type(step).__name__}; use LogicalStep.from_masks.")
-    if step.num_sequences is None and (needs_sequences or layout.has_sequences):
-        raise ValueError("step was counted without sequences; give LogicalStep.from_masks cu_seqlens or segment_ids.")
     step_sequences = step._pieces if step.num_sequences is None else step.num_sequences
     if step.num_tokens < tokens or step_sequences < sequences:
         raise ValueError(
@@ -161,6 +189,22 @@ def counts_for(layout: Layout, step: LogicalStep | None, needs_sequences: bool) 
     return Counts(max(step.num_tokens, 1), max(step_sequences, 1), max(tokens, 1) * step._pieces)
 
 
+def _counts_on_device(layout: FixedLayout, step: LogicalStep | None) -> Counts:
+    own: Any = layout.sequences
+    tokens = own.num_tokens
+    sequences, local = torch.ones_like(tokens) * own.number, tokens.clamp(min=1)
+    if step is None:
+        return Counts(local, sequences.clamp(min=1), local)
+    if not torch.compiler.is_dynamo_compiling() and not isinstance(step.num_tokens, Tensor):
+        raise untraceable("a step that was counted beforehand", "Call LogicalStep.from_masks inside the capture")
+    given = step._on_device
+    if given is None:
+        given = torch.tensor([step.num_tokens, step.num_sequences or step._pieces, step._pieces])
+    step_tokens, step_sequences, pieces = given.to(tokens)
+    layout.refuse(~((step_tokens >= tokens) & (step_sequences >= sequences)), "step does not hold this micro-batch.")
+    return Counts(step_tokens.clamp(min=1), step_sequences.clamp(min=1), local * pieces)
+
+
 def _one_each(name: str, values: Sequence[Any] | None, masks: Sequence[Tensor]) -> Sequence[Any]:
     if values is not None and (isinstance(values, Tensor) or len(values) != len(masks)):
         raise ValueError(f"{name} must be a list with an entry for each of the {len(masks)} masks.")
@@ -171,4 +215,5 @@ def _layout(mask: Tensor, cu_seqlens: Boundaries | None, segment_ids: Tensor | N
     check_tensor("Each of masks", mask)
     if mask.dim() not in (1, 2):
         raise ValueError(f"Each of masks must be (B, T) or (N,), but one has shape {tuple(mask.shape)}.")
-    return Layout(torch.zeros_like(mask, dtype=torch.long), mask=mask, cu_seqlens=cu_seqlens, segment_ids=segment_ids)
+    kind = FixedLayout if has_fixed_shapes(mask) else Layout
+    return kind(torch.zeros_like(mask, dtype=torch.long), mask=mask, cu_seqlens=cu_seqlens, segment_ids=segment_ids)

@@ -88,7 +88,7 @@ CALLS = [
     ({}, dict(temperature=LOGPS.exp().requires_grad_()), "temperature requires a gradient"),
     ({}, dict(loop_weights=LOGPS[0]), "takes no loop_weights"),
     ({}, dict(extras={"x": 1}), "takes no extras"),
-    (dict(beta=0.1), {}, "beta=0.1 needs ref_logps"),
+    (dict(beta=0.1), {}, "A beta other than 0 needs ref_logps"),
     (dict(rollout_correction="token_mask"), {}, "needs gen_logps"),
     (dict(force_on_policy_tis=True), dict(gen_logps=LOGPS, old_logps=LOGPS), "takes no old_logps"),
     (dict(loss_type="cross_entropy"), {}, "takes no advantages"),

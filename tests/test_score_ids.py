@@ -166,7 +166,7 @@ def test_a_call_with_no_live_token(backend):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (lambda ids: dict(score_ids=ids + 300), "score_ids must hold ids from 0 to 299"),
+        (lambda ids: dict(score_ids=ids + 300), "score_ids must hold ids from 0 to"),
         (lambda ids: dict(score_ids=ids * 0 - 100), "padded with -1"),
         (lambda ids: dict(score_ids=ids[:, 1:]), "score_ids has shape"),
         (lambda ids: dict(score_ids=ids.float()), "score_ids must hold integers"),

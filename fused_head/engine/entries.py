@@ -39,7 +39,7 @@ class Entries(NamedTuple):
     @classmethod
     def empty(cls, like: Tensor, slots: int) -> "Entries":
         """Room for a row of entries for each element of `like`, in its dtype."""
-        count = len(like)
+        count = like.shape[0]
         return cls(
             like.new_empty(count, slots, dtype=torch.int32),
             like.new_empty(count, slots),

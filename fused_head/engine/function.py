@@ -40,7 +40,7 @@ class HeadStats(torch.autograd.Function):
         refuse_second_derivative()
         (inputs, saved), prediction = tree_unflatten(ctx.saved_tensors, ctx.layout), ctx.prediction
         grad_outputs = Stats(torch.zeros_like(inputs.logit_multiplier) if logps is None else logps, *others)
-        if saved is None:
+        if saved is None and ctx.plan.spec.may_wait:
             # A term with a coefficient of 0 should not cost the work that was done ahead.
             unexpected = grad_outputs.others - prediction.other_grads
             zeros: dict[str, Any] = {name: None for name in unexpected if not getattr(grad_outputs, name).any()}

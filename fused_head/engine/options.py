@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from ..utils.checks import check_choice, check_count, check_number
 from .entries import MAX_SLOTS
 
@@ -39,6 +41,9 @@ class EngineOptions:
                     f"grad_samples must be at most {MAX_SLOTS}, but is {self.grad_samples}; more would be no faster "
                     "than the exact gradient, which grad_samples=None gives."
                 )
+
+    def uses_triton(self, on_gpu: bool, dtype: torch.dtype) -> bool:
+        return self.backend == "triton" or (self.backend == "auto" and on_gpu and dtype != torch.float64)
 
     def truncation(self, vocabulary: int) -> Truncation | None:
         top_k = int(self.top_k) if self.top_k is not None and 0 < self.top_k < vocabulary else None

@@ -157,6 +157,8 @@ def _entries(spec: Spec) -> int:
 
 
 def _top_k_is_sparse(spec: Spec, store: Store) -> bool:
+    if not spec.may_wait:
+        return False
     if not 0 < spec.slots <= min(spec.shard.widest // SPARSE_COST, MAX_SLOTS) or _entries(spec) > MAX_ENTRIES:
         return False
     # A row with too many ties is recomputed while the entries are alive.

@@ -5,6 +5,7 @@ logits are `logit_multiplier * z`, so the logit scale, the cap's height and the 
 """
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -62,7 +63,8 @@ def prepare_problem(
     dtype, device = torch.promote_types(hidden.dtype, head.weight.dtype), hidden.device
     if dtype != torch.float64 and torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
-    _warn_of_reduced_precision(dtype, device)
+    if not torch.compiler.is_compiling():
+        warn_of_reduced_precision(dtype, device)
     height, sum_dtype = head.softcap or head.logit_scale, torch.promote_types(dtype, torch.float32)
     if isinstance(temperature, Tensor):
         multiplier = height / temperature.to(sum_dtype)
@@ -72,34 +74,55 @@ def prepare_problem(
     weight, frozen = head.weight, None
     if isinstance(head, LowRankHead):
         hidden, frozen, weight = head.widened(hidden)
-        copied_bytes += 2 * hidden.nbytes + 3 * weight.nbytes
-    (rows, width), tracked = hidden.shape, torch.is_grad_enabled()
-    copied_rows = rows * needs_copy(hidden, dtype) + shard.widest * (frozen is not None or needs_copy(weight, dtype))
-    leaves = hidden, weight, head.bias
-    grads = GradDtypes(*(x.dtype if tracked and x is not None and x.requires_grad else None for x in leaves))
-    triton = options.backend == "triton" or (options.backend == "auto" and hidden.is_cuda and dtype != torch.float64)
-    spec = Spec(
-        rows=rows,
-        width=width,
-        trained_width=weight.shape[1],
+        copied_bytes += 2 * hidden.numel() * hidden.element_size() + 3 * weight.numel() * weight.element_size()
+    ids, tracked = shard.local(ids).contiguous(), torch.is_grad_enabled()
+    inputs = Inputs(hidden, weight, head.bias, frozen, ids, multiplier, support_ids, score_ids)
+    needed = [tracked and each is not None and each.requires_grad for each in (hidden, weight, head.bias)]
+    spec = spec_of(inputs, dtype, head.softcap and head.logit_scale / height, needed, options, shard)
+    if not torch.compiler.is_compiling():
+        copied_bytes += operand_copies(inputs, spec)
+    return Problem(inputs, replace(spec, held_bytes=copied_bytes, logsumexp=logsumexp, top_size=top_size))
+
+
+def spec_of(
+    inputs: Inputs,
+    dtype: torch.dtype,
+    softcap_scale: float | None,
+    needed: Sequence[bool],
+    options: EngineOptions,
+    shard: Shard,
+) -> Spec:
+    """`needed` says which of the hidden states, the weight and the bias need a gradient."""
+    hidden, leaves = inputs.hidden, (inputs.hidden, inputs.weight, inputs.bias)
+    grads = GradDtypes(*(x.dtype if need and x is not None else None for x, need in zip(leaves, needed, strict=True)))
+    if grads.hidden and shard.group is not None:
+        # The ranks' parts of dX cancel, so they are added before they are rounded.
+        grads = grads._replace(hidden=inputs.logit_multiplier.dtype)
+    # A trace plans nothing: its operator makes a spec of its own when it runs.
+    triton = options.uses_triton(hidden.is_cuda, dtype) and not torch.compiler.is_dynamo_compiling()
+    return Spec(
+        rows=hidden.shape[0],
+        width=hidden.shape[1],
+        trained_width=inputs.weight.shape[1],
         shard=shard,
-        has_bias=head.bias is not None,
-        softcap_scale=head.softcap and head.logit_scale / height,
-        support_size=0 if support_ids is None else support_ids.shape[1],
+        has_bias=inputs.bias is not None,
+        softcap_scale=softcap_scale,
+        support_size=0 if inputs.support_ids is None else inputs.support_ids.shape[1],
+        score_size=0 if inputs.score_ids is None else inputs.score_ids.shape[1],
         dtype=dtype,
         hidden_dtype=hidden.dtype,
-        # The ranks' parts of dX cancel, so they are added before they are rounded.
-        grads=grads._replace(hidden=sum_dtype) if grads.hidden and shard.group is not None else grads,
+        grads=grads,
         on_gpu=hidden.is_cuda,
-        tiling=tiling_on(device, dtype, width) if triton else None,
+        tiling=tiling_on(hidden.device, dtype, int(hidden.shape[1])) if triton else None,
         options=options,
-        held_bytes=copied_bytes + copied_rows * (width + -width % 8) * dtype.itemsize,
-        logsumexp=logsumexp,
-        score_size=0 if score_ids is None else score_ids.shape[1],
-        top_size=top_size,
     )
-    ids = shard.local(ids).contiguous()
-    return Problem(Inputs(hidden, weight, head.bias, frozen, ids, multiplier, support_ids, score_ids), spec)
+
+
+def operand_copies(inputs: Inputs, spec: Spec) -> int:
+    """The bytes of the copies that a back end makes of the hidden states and the weight."""
+    weight = inputs.frozen_weight is not None or needs_copy(inputs.weight, spec.dtype)
+    rows = spec.rows * needs_copy(inputs.hidden, spec.dtype) + spec.shard.widest * weight
+    return rows * (spec.width + -spec.width % 8) * spec.dtype.itemsize
 
 
 def with_teacher(
@@ -107,7 +130,7 @@ def with_teacher(
 ) -> Problem:
     """Both have the same rows, back end and shard, and the teacher's was prepared without gradients."""
     spec = replace(student.spec, teacher=Teacher(teacher.spec, divergence, jsd_beta, temperature))
-    inputs = student.inputs._replace(teacher=map_tensors(Tensor.detach, teacher.inputs))
+    inputs = student.inputs._replace(teacher=map_tensors(lambda each: each.detach(), teacher.inputs))
     return Problem(inputs, spec.beside(teacher.spec.held_bytes))
 
 
@@ -117,7 +140,7 @@ def needs_copy(matrix: Tensor, dtype: torch.dtype) -> bool:
     return (matrix.dtype, matrix.stride(), width % 8, matrix.data_ptr() % 16) != (dtype, (width, 1), 0, 0)
 
 
-def _warn_of_reduced_precision(dtype: torch.dtype, device: torch.device) -> None:
+def warn_of_reduced_precision(dtype: torch.dtype, device: torch.device) -> None:
     """PyTorch's float32 matmuls follow a global setting, which is the user's to change and not ours."""
     precision = (torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn).matmul.fp32_precision
     if (precision, dtype) in (("tf32", torch.float32), ("bf16", torch.float32), ("bf16", torch.float16)):

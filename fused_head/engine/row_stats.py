@@ -36,13 +36,17 @@ class RowStats(NamedTuple):
     def joined(cls, chunks: Mapping[int, "RowStats"], spec: Spec, like: Tensor) -> "RowStats":
         """From those of the chunks, by their first rows."""
         if not chunks:
-            return cls._empty(spec, like)
+            return cls.like(spec, like)
         parts = [chunks[start] for start in sorted(chunks)]
         return parts[0] if len(parts) == 1 else map_tensors(lambda *fields: torch.cat(fields), *parts)
 
     @classmethod
-    def _empty(cls, spec: Spec, like: Tensor) -> "RowStats":
-        softmax, table = Softmax(*[like] * len(Softmax._fields)), like.new_zeros(0, spec.score_size + spec.top_size)
+    def like(cls, spec: Spec, like: Tensor) -> "RowStats":
+        """The shapes and dtypes, for as many rows as `like` has."""
+        softmax, table = (
+            Softmax(*[like] * len(Softmax._fields)),
+            like.new_zeros(like.shape[0], spec.score_size + spec.top_size),
+        )
         return cls(
             softmax,
             softmax if spec.truncation else None,

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from .function import HeadStats
 from .memory import gradient_bytes, held_by_support
+from .operators import traced
 from .plan import Plan, check_limits, plan_call
 from .prediction import GradPrediction
 from .problem import Problem
-from .row_stats import RowStats
 from .schedules.support import support_stats
-from .softmax import Stats
+from .softmax import Softmax, Stats
 from .spec import GradDtypes, Spec
 
 logger = logging.getLogger("fused_head")
@@ -22,17 +22,14 @@ logger = logging.getLogger("fused_head")
 
 class Result(NamedTuple):
     stats: Stats
-    rows: RowStats | None = None  # None under `support_ids`
+    picked_ids: Tensor | None = None  # the ids of `stats.score_logps`
+    teacher_entropy: Tensor | None = None
+    softmax: Softmax | None = None  # None under `support_ids`, and in a trace
 
     def is_top1(self) -> Tensor:
         """Whether each row's target has its best score."""
-        assert self.rows is not None
-        return self.rows.softmax.target >= self.rows.softmax.peak
-
-    def picked_ids(self) -> Tensor:
-        """The ids of `stats.score_logps`."""
-        assert self.rows is not None and self.rows.picks is not None
-        return self.rows.picks.ids
+        assert self.softmax is not None
+        return self.softmax.target >= self.softmax.peak
 
 
 def run(problem: Problem, prediction: GradPrediction, full_logps: bool = False, full_logps_grad: bool = True) -> Result:
@@ -43,7 +40,8 @@ def run(problem: Problem, prediction: GradPrediction, full_logps: bool = False, 
     """
     inputs, spec = problem
     if not spec.support_size:
-        check_limits(spec)
+        if not torch.compiler.is_dynamo_compiling():
+            check_limits(spec)
         return _over_vocabulary(problem, prediction)
     full = replace(spec, support_size=0, score_size=0, grads=spec.grads if full_logps_grad else GradDtypes())
     full = full.beside(held_by_support(spec))
@@ -62,7 +60,8 @@ def sharing_budget(*problems: Problem) -> list[Problem]:
         return list(problems)
     # Autograd adds up their gradients.
     specs = [spec.beside(gradient_bytes(spec)) for _, spec in problems]
-    check_limits(*specs, parts=len(specs))
+    if not torch.compiler.is_dynamo_compiling():
+        check_limits(*specs, parts=len(specs))
     options = replace(specs[0].options, max_workspace=budget // len(specs))
     return [Problem(each.inputs, replace(spec, options=options)) for each, spec in zip(problems, specs, strict=True)]
 
@@ -73,9 +72,11 @@ def _over_vocabulary(problem: Problem, prediction: GradPrediction) -> Result:
         # Even with no gradient: a reentrant checkpoint runs once without one and once with, and whatever draws random
         # numbers after the head must get the same ones both times.
         inputs = inputs._replace(seed=torch.randint(2**62, (1,), device=inputs.hidden.device))
+    if torch.compiler.is_dynamo_compiling():
+        return Result(*traced(Problem(inputs, spec)))
     plan = _planned(spec, prediction)
     rows, *stats = HeadStats.apply(plan, prediction, inputs, inputs.hidden, inputs.weight, inputs.bias)
-    return Result(Stats(*stats), rows)
+    return Result(Stats(*stats), rows.picks and rows.picks.ids, rows.teacher and rows.teacher.entropy, rows.softmax)
 
 
 def _planned(spec: Spec, prediction: GradPrediction) -> Plan:

@@ -24,7 +24,7 @@ class Shard(NamedTuple):
     @classmethod
     def of(cls, head: Head, shared: Callable[[], Mapping[str, object]]) -> "Shard":
         """`shared` gives, by name, what must be the same on all the ranks."""
-        rows = len(head.weight)
+        rows = head.weight.shape[0]
         if head.group is None:
             return cls(0, rows, rows)
         values = shared()

@@ -62,11 +62,12 @@ class Spec:
     on_gpu: bool
     tiling: Tiling | None  # None on the torch back end
     options: EngineOptions
-    held_bytes: int  # the copies of its inputs that the call makes, and whatever else lives beside this pass
+    held_bytes: int = 0  # the copies of its inputs that the call makes, and whatever else lives beside this pass
     logsumexp: bool = False  # whether that is an output
     score_size: int = 0  # how many `score_ids` a row has
     top_size: int = 0  # how many of its likeliest ids are wanted
     teacher: Teacher | None = None
+    may_wait: bool = True  # whether a value may be read from the device
 
     @property
     def sum_dtype(self) -> torch.dtype:

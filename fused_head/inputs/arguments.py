@@ -1,5 +1,6 @@
 """A call's arguments as the user gave them, and the checks of their shapes."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -64,7 +65,7 @@ def check_shapes(hidden: Tensor, weight: Tensor, token_ids: Tensor, looped: bool
     if looped and len(hidden) == 0:
         raise ValueError("hidden has no loop on its first axis; stack at least one.")
     for what, size, limit in (
-        ("hidden has {:,} tokens", hidden.shape[:-1].numel(), MAX_TOKENS),
+        ("hidden has {:,} tokens", math.prod(hidden.shape[:-1]), MAX_TOKENS),
         ("head has a vocabulary of {:,}", weight.shape[0], MAX_VOCABULARY),
         ("head has a hidden size of {:,}", weight.shape[1], MAX_WIDTH),
     ):

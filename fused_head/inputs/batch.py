@@ -1,15 +1,19 @@
 """A call's arguments, checked and flattened."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from einops import rearrange
 from torch import Tensor
 
-from ..engine import EngineOptions, Shard, prepare_problem
+from ..engine import EngineOptions, GradPrediction, Problem, Result, Shard, prepare_problem, run
 from ..utils.checks import check_count, check_integers, check_number, check_tensor
+from ..utils.tracing import has_fixed_shapes, untraceable
+from ..utils.tuples import map_tensors
 from .arguments import Arguments, check_shapes
+from .fixed_layout import FixedLayout
 from .layout import Layout
 from .modules import as_head
 
@@ -40,20 +44,25 @@ class Batch:
         logsumexp: bool = False,
         score_name: str = "score_ids",
     ) -> None:
-        if torch._C._are_functorch_transforms_active():
+        if not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
             raise RuntimeError("fused_head does not run under torch.func; use backward or torch.autograd.grad.")
         hidden, head = arguments.hidden, as_head(arguments.head)
         check_shapes(hidden, head.weight, arguments.token_ids, looped)
-        self.arguments, self.head, self.loops = arguments, head, len(hidden) if looped else 1
-        self.layout = layout = Layout(
-            arguments.token_ids,
-            mask=arguments.mask,
-            cu_seqlens=arguments.cu_seqlens,
-            segment_ids=arguments.segment_ids,
-            group=arguments.sequence_group,
-            advantages=arguments.advantages if skip_zero_advantages and arguments.sequence_group is None else None,
-            fractional_mask=fractional_mask,
-        )
+        self.arguments, self.head, self.loops = arguments, head, hidden.shape[0] if looped else 1
+        self.fixed = has_fixed_shapes(hidden)
+        if self.fixed:
+            self.layout: Layout = self._fixed_layout(looped)
+        else:
+            self.layout = Layout(
+                arguments.token_ids,
+                mask=arguments.mask,
+                cu_seqlens=arguments.cu_seqlens,
+                segment_ids=arguments.segment_ids,
+                group=arguments.sequence_group,
+                advantages=arguments.advantages if skip_zero_advantages and arguments.sequence_group is None else None,
+                fractional_mask=fractional_mask,
+            )
+        layout = self.layout
         temperature, support_ids, score_ids = self._temperature(), self._ids("support_ids"), self._ids(score_name)
         shard = Shard.of(
             head,
@@ -67,9 +76,13 @@ class Batch:
         )
         layout.check_ids(shard.vocabulary)
         self.truncated = _check_truncation(options, shard, support_ids, self._each_loop(layout.ids))
-        _check_picks(shard, score_name, score_ids, top_logps, self.truncated)
+        _check_top_logps(shard, top_logps, self.truncated)
+        if score_ids is not None:
+            inside = score_ids.clamp(-1, shard.vocabulary - 1)
+            layout.refuse((inside != score_ids).any(1), f"{score_name} must hold ids from 0 to V - 1, padded with -1.")
+            score_ids = inside
         flat = rearrange(hidden, "loop ... width -> (...) loop width") if looped else hidden.flatten(0, -2)
-        rows = flat if layout.index is None else _SelectRows.apply(flat, layout.index)
+        rows = self.live_rows(flat)
         self.problem = prepare_problem(
             rows.flatten(0, -2),
             head,
@@ -81,7 +94,9 @@ class Batch:
             logsumexp=logsumexp,
             options=options,
             shard=shard,
-            copied_bytes=((looped or not hidden.is_contiguous()) + (rows is not flat)) * hidden.nbytes,
+            copied_bytes=((looped or not hidden.is_contiguous()) + (rows is not flat))
+            * hidden.numel()
+            * hidden.element_size(),
         )
         for name in (*PER_TOKEN, *PER_TOKEN_OR_SEQUENCE):
             if (values := getattr(arguments, name)) is not None:
@@ -89,12 +104,40 @@ class Batch:
         # These may have gradients, so they cannot wait to be flattened from inside the engine's autograd function.
         self.extras, self.constants = self._extras()
 
+    def run(
+        self, problem: Problem, prediction: GradPrediction, full_logps: bool = False, full_logps_grad: bool = True
+    ) -> Result:
+        """`engine.run`, for `problem` or one made from it."""
+        if not isinstance(self.layout, FixedLayout):
+            return run(problem, prediction, full_logps, full_logps_grad)
+        # The check of a prediction would have to be read.
+        problem = Problem(problem.inputs, replace(problem.spec, may_wait=False))
+        result = run(problem, GradPrediction(other_grads=prediction.other_grads))
+        return Result(map_tensors(self.layout.checked, result.stats), result.picked_ids, result.teacher_entropy)
+
+    def live_rows(self, flat: Tensor) -> Tensor:
+        if isinstance(self.layout, FixedLayout):
+            return flat.masked_fill(~self.layout.live[:, None], 0)
+        return flat if self.layout.index is None else _SelectRows.apply(flat, self.layout.index)
+
     def flat(self, name: str, dtype: torch.dtype) -> Tensor | None:
         """The argument `name` as a constant for each live token. Losses ask for it once the first matmul is running."""
         if (values := getattr(self.arguments, name)) is None:
             return None
         layout, values = self.layout, values.detach()
         return (layout.flatten_per_token(values) if name in PER_TOKEN else layout.flatten(name, values)).to(dtype)
+
+    def _fixed_layout(self, looped: bool) -> FixedLayout:
+        given = self.arguments
+        for what, used in (
+            ("a sharded vocabulary", self.head.group is not None),
+            ("sequence_group", given.sequence_group is not None),
+            ("support_ids", given.support_ids is not None),
+            ("rltt", looped),
+        ):
+            if used:
+                raise untraceable(what)
+        return FixedLayout(given.token_ids, mask=given.mask, cu_seqlens=given.cu_seqlens, segment_ids=given.segment_ids)
 
     def _each_loop(self, values: Tensor) -> Tensor:
         return values if self.loops == 1 else values.repeat_interleave(self.loops, dim=0)
@@ -104,13 +147,14 @@ class Batch:
         if isinstance(temperature, Tensor):
             if temperature.requires_grad:
                 raise ValueError("temperature requires a gradient, which it would not get; pass temperature.detach().")
-            if temperature.dim() > 0:
-                values = self.layout.flatten("temperature", temperature)
-                if not ((values > 0) & values.isfinite()).all():
-                    raise ValueError(
-                        "temperature must be finite and above 0 at every live token; use 1 for greedy ones."
-                    )
-                return self._each_loop(values)
+            if temperature.dim() > 0 or self.fixed:
+                given = temperature if temperature.dim() > 0 else temperature.expand(self.layout.shape)
+                values = self.layout.flatten("temperature", given)
+                bad = ~((values > 0) & values.isfinite())
+                self.layout.refuse(
+                    bad, "temperature must be finite and above 0 at every live token; use 1 for greedy ones."
+                )
+                return values.masked_fill(bad, 1) if self.fixed else self._each_loop(values)
             temperature = temperature.item()
         check_number("temperature", temperature, above=0)
         return temperature
@@ -176,9 +220,7 @@ def _check_truncation(options: EngineOptions, shard: Shard, support_ids: Tensor 
     return True
 
 
-def _check_picks(shard: Shard, name: str, ids: Tensor | None, top_logps: int | None, truncated: bool) -> None:
-    if ids is not None and ((ids < -1) | (ids >= shard.vocabulary)).any():
-        raise ValueError(f"{name} must hold ids from 0 to {shard.vocabulary - 1}, padded with -1.")
+def _check_top_logps(shard: Shard, top_logps: int | None, truncated: bool) -> None:
     if top_logps is None:
         return
     check_count("top_logps", top_logps)

@@ -108,7 +108,9 @@ class Layout:
         """True if `values` has an entry for each token, and False if for each sequence. Otherwise it raises."""
         check_tensor(name, values, self.device)
         count, by_token = self._sequence_count, self._is_batch_shape(values.shape)
-        by_sequence = self.has_sequences and values.shape in ((count,), (count, 1))
+        by_sequence = (
+            self.has_sequences and values.dim() > 0 and values.shape[1:] in ((), (1,)) and values.shape[0] == count
+        )
         if by_token and by_sequence and not self._one_token_each:
             raise ValueError(
                 f"{name} has {count} entries, and the batch has as many tokens and as many sequences; pass "
@@ -124,6 +126,11 @@ class Layout:
     def has_one_number_each(self, values: Tensor) -> bool:
         """Whether `values` has one number for each token, or a column of one for each sequence."""
         return self._is_batch_shape(values.shape) or (self.has_sequences and values.shape == (self._sequence_count, 1))
+
+    def refuse(self, rows: Tensor, message: str) -> None:
+        """`rows` flags the live tokens that have a bad value."""
+        if rows.any():
+            raise ValueError(message)
 
     def check_ids(self, vocabulary: int) -> None:
         for each in (int(self._live_ids.min()), int(self._live_ids.max())) if self.count else ():
@@ -143,9 +150,11 @@ class Layout:
 
     def _is_batch_shape(self, shape: tuple[int, ...]) -> bool:
         """Packed tensors are (N,) or (1, N), and need not all agree on which."""
-        flat = self.shape.numel()
-        single_row = len(self.shape) == 1 or self.shape[0] == 1
-        return shape == self.shape or (single_row and shape in ((flat,), (1, flat)))
+        return (
+            len(shape) in (1, 2)
+            and shape[-1] == self.shape[-1]
+            and (shape[0] if len(shape) == 2 else 1) == (self.shape[0] if len(self.shape) == 2 else 1)
+        )
 
     @cached_property
     def _owners(self) -> Tensor:
@@ -153,6 +162,17 @@ class Layout:
         if self._sequence_order is None:
             return self.sequences.ids
         return on_device(self._sequence_order, self.device)[self.sequences.ids]
+
+    def _check_boundaries(self, cu_seqlens: Boundaries | None, segment_ids: Tensor | None) -> None:
+        if cu_seqlens is not None and segment_ids is not None:
+            raise ValueError("cu_seqlens and segment_ids both mark the sequences; pass only one of them.")
+        if segment_ids is not None:
+            check_integers("segment_ids", self.check_per_token("segment_ids", segment_ids))
+        if cu_seqlens is not None and len(self.shape) == 2 and self.shape[0] != 1:
+            raise ValueError(
+                f"cu_seqlens is for a packed batch, (N,) or (1, N), but token_ids has shape {tuple(self.shape)}; "
+                "flatten it, or leave that out if each row is a sequence."
+            )
 
     def _boundaries(
         self,
@@ -162,18 +182,11 @@ class Layout:
         group: dist.ProcessGroup | None,
     ) -> tuple[np.ndarray | None, list[int]]:
         """The order that brings each sequence together, if it is not, and where each starts."""
-        if cu_seqlens is not None and segment_ids is not None:
-            raise ValueError("cu_seqlens and segment_ids both mark the sequences; pass only one of them.")
+        self._check_boundaries(cu_seqlens, segment_ids)
         if segment_ids is not None:
-            check_integers("segment_ids", self.check_per_token("segment_ids", segment_ids))
             return segment_bounds(_numpy(segment_ids), live, group, self.device)
         if cu_seqlens is None:
             return None, [row * self.shape[-1] for row in range(self.shape[:-1].numel() + 1)]
-        if len(self.shape) == 2 and self.shape[0] != 1:
-            raise ValueError(
-                f"cu_seqlens is for a packed batch, (N,) or (1, N), but token_ids has shape {tuple(self.shape)}; "
-                "flatten it, or leave that out if each row is a sequence."
-            )
         return None, checked_bounds(torch.as_tensor(cu_seqlens, device="cpu"), len(live))
 
     def _zeros_last(

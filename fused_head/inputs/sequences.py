@@ -22,7 +22,10 @@ class Sequences:
     counts: the live tokens here of each sequence, as a list and as the tensor `lengths`.
     totals: the same over all the ranks of `group`, where the sequences are split across them.
     weights: each token's value in a fractional mask, by which it then counts in means.
+    live: None, unless masked tokens have a place too.
     """
+
+    live: Tensor | None = None
 
     def __init__(
         self,
@@ -42,6 +45,11 @@ class Sequences:
     def num_tokens(self) -> float:
         """On this rank."""
         return self.cuts[-1] if self.weights is None else self.weights.double().sum().item()
+
+    @property
+    def num_nonempty(self) -> float:
+        """This rank's part of their number."""
+        return sum(map(bool, self.totals)) / (1 if self.group is None else dist.get_world_size(self.group))
 
     @cached_property
     def lengths(self) -> Tensor:
@@ -69,6 +77,10 @@ class Sequences:
 
     def weighted(self, values: Tensor) -> Tensor:
         return values if self.weights is None else values * self.weights.to(values.dtype)
+
+    def filled(self, value: float, dtype: torch.dtype) -> Tensor:
+        """`value` for each token, weighted."""
+        return self.weighted(torch.full((self.cuts[-1],), value, dtype=dtype, device=self.device))
 
     def part(self, span: slice) -> "Sequences":
         """The sequences of a span of tokens that cuts none of them."""

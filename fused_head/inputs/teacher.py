@@ -1,7 +1,5 @@
 """A teacher's part of a distillation call: its hidden states and head, or its top K, checked and flattened."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -28,21 +26,21 @@ def teacher_problem(batch: Batch) -> Problem:
     _check_vocabularies(batch.head, head, spec.shard)
     if (torch.float64 in (hidden.dtype, head.weight.dtype)) != (spec.dtype == torch.float64):
         raise TypeError("Only one of the student and the teacher is float64; convert both, or neither.")
-    flat, index = hidden.detach().flatten(0, -2), batch.layout.index
+    flat = hidden.detach().flatten(0, -2)
     with torch.no_grad():
         return prepare_problem(
-            flat if index is None else flat.index_select(0, index),
+            rows := batch.live_rows(flat),
             head,
             batch.layout.ids,
             temperature=arguments.temperature,
-            options=replace(spec.options, backend="triton" if spec.tiling else "torch"),
+            options=spec.options,
             shard=spec.shard,
-            copied_bytes=((not hidden.is_contiguous()) + (index is not None)) * hidden.nbytes,
+            copied_bytes=((not hidden.is_contiguous()) + (rows is not flat)) * hidden.numel() * hidden.element_size(),
         )
 
 
 def _check_vocabularies(student: Head, teacher: Head, shard: Shard) -> None:
-    sizes = len(student.weight), len(teacher.weight)
+    sizes = student.weight.shape[0], teacher.weight.shape[0]
     if teacher.group is not student.group:
         raise ValueError("head and teacher_head must be sharded alike; give both the same group, or neither one.")
     # Every rank raises if one must.
@@ -71,13 +69,14 @@ def teacher_logps(batch: Batch, normalised: bool) -> Tensor:
             f"which has shape {tuple(batch.arguments.teacher_ids.shape)}."
         )
     logps, ranked = logps.double().masked_fill(ids < 0, -torch.inf), ids.sort().values
-    repeats, mass = (ranked[:, 1:] == ranked[:, :-1]) & (ranked[:, 1:] >= 0), logps.exp().sum(1)
-    any_repeat, too_heavy = torch.stack([repeats.any(), (mass > MOST_MASS).any()]).tolist()
-    if any_repeat:
-        raise ValueError("teacher_ids repeats an id at a live position, which would count it twice; pad with -1.")
-    if too_heavy and normalised:
-        raise ValueError(
-            f"teacher_logps has probabilities that add up to {mass.nan_to_num(0).max():.3g} at a live position; pass "
-            "log-probs over the teacher's whole vocabulary, and not logits."
+    repeats = ((ranked[:, 1:] == ranked[:, :-1]) & (ranked[:, 1:] >= 0)).any(1)
+    batch.layout.refuse(
+        repeats, "teacher_ids repeats an id at a live position, which would count it twice; pad with -1."
+    )
+    if normalised:
+        batch.layout.refuse(
+            logps.exp().sum(1) > MOST_MASS,
+            "teacher_logps has probabilities that add up to more than 1 at a live position; pass log-probs over the "
+            "teacher's whole vocabulary, and not logits.",
         )
     return logps

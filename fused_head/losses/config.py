@@ -112,7 +112,7 @@ class LossConfig:
         objective, name = self.objective, f'loss_type="{self.objective.name}"'
         needed = {
             "advantages": objective.takes_advantages and objective.built_in and name,
-            "ref_logps": self.penalties.beta and f"beta={self.penalties.beta}",
+            "ref_logps": self.penalties.beta != 0 and "A beta other than 0",
             "gen_logps": self.correction.mode and "A rollout correction",
         }
         unused = {

@@ -1,7 +1,7 @@
 """The loss: an objective's term for each token, with everything that the options put round it."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +52,8 @@ def evaluate(config: LossConfig, inputs: LossInputs, stats: Stats, with_policy_t
     if config.penalties.beta and inputs.ref_logps is not None:
         kl = kl_term(config, tokens, full_logps, inputs.ref_logps)
         each = each.add(kl, alpha=config.penalties.beta)
+    if inputs.live is not None:
+        each = each.where(inputs.live, 0)
     loss = (inputs.token_weights * each).sum()
     if config.penalties.entropy_coef:
         weighted = entropy if inputs.fractional_mask is None else entropy * inputs.fractional_mask
@@ -90,9 +92,24 @@ def _policy_term(
     if applied := {name: factors.pop(name) for name in config.objective.applies if name in factors}:
         tokens = replace(tokens, extras={**tokens.extras, **applied})
     term = config.formula(tokens) if config.objective.built_in else _users_term(config, tokens)
+    if inputs.live is not None and not config.objective.built_in:
+        term = term * _nan_where_it_reads_masked_tokens(config, tokens, inputs.live)
     for factor in factors.values():
         term = term * factor
     return term
+
+
+@torch.no_grad()
+def _nan_where_it_reads_masked_tokens(config: LossConfig, tokens: Tokens, live: Tensor) -> Tensor:
+    """1 elsewhere. An objective that takes a mean over the batch, without saying so, would count the masked ones in."""
+
+    def marked(values: Any) -> Any:
+        is_vector = isinstance(values, Tensor) and values.dim() > 0 and values.is_floating_point()
+        return values.where(live[(..., *[None] * (values.dim() - 1))], torch.nan) if is_vector else values
+
+    values = {each.name: marked(getattr(tokens, each.name)) for each in fields(tokens)}
+    values["extras"] = {name: marked(each) for name, each in tokens.extras.items()}
+    return torch.where(_users_term(config, Tokens(**values)).isnan() & live, torch.nan, 1.0)
 
 
 def _users_term(config: LossConfig, tokens: Tokens) -> Tensor:
@@ -101,7 +118,13 @@ def _users_term(config: LossConfig, tokens: Tokens) -> Tensor:
     def copies(values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: each.clone() for name, each in values.items() if isinstance(each, Tensor) and each.dim()}
 
-    result = config.formula(replace(tokens, **copies(vars(tokens)), extras={**tokens.extras, **copies(tokens.extras)}))
+    result = config.formula(
+        replace(
+            tokens,
+            **copies({each.name: getattr(tokens, each.name) for each in fields(tokens)}),
+            extras={**tokens.extras, **copies(tokens.extras)},
+        )
+    )
     if not isinstance(result, Tensor) or result.shape != tokens.logps.shape:
         found = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
         raise ValueError(

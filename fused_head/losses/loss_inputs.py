@@ -22,6 +22,7 @@ class LossInputs:
     gen_logps: Tensor | None
     rollout_weights: Tensor | None
     fractional_mask: Tensor | None
+    live: Tensor | None  # None, unless masked tokens have a place too
     sequences: Sequences | None  # None where the objective may not see whole ones
     counts: Counts
     loops: int
@@ -39,6 +40,7 @@ class LossInputs:
             token_weights=config.normalizer.token_weights(sequences, own_counts, dtype),
             **{name: batch.flat(name, dtype) for name in (*PER_TOKEN, *PER_TOKEN_OR_SEQUENCE)},
             fractional_mask=sequences.weights,
+            live=sequences.live,
             sequences=sequences if whole else None,
             counts=counts,
             loops=batch.loops,

@@ -55,21 +55,30 @@ def metrics_of(config: LossConfig, inputs: LossInputs, sequences: Sequences, fou
 
     mask = 1 if inputs.fractional_mask is None else inputs.fractional_mask.double()
     # The infinities are what an empty batch reports, and what merging ignores.
-    least, most = advantages.aminmax() if len(advantages) else weights.new_tensor([math.inf, -math.inf])
+    if sequences.live is None:
+        least, most = advantages.aminmax() if len(advantages) else weights.new_tensor([math.inf, -math.inf])
+    else:
+        least, most = (
+            advantages.where(sequences.live, math.inf).amin(),
+            advantages.where(sequences.live, -math.inf).amax(),
+        )
     metrics = {
         **_weighted_sums(
             (sequence_means, weights),
             (token_means, mask / inputs.counts.tokens),
-            (sums, weights * inputs.counts.sequences if by_sequence else None),
+            (sums, weights * inputs.counts.sequences if by_sequence else sequences.live),
         ),
         "max_advantage": most,
         "min_advantage": least,
-        "num_tokens": weights.new_full((), sequences.num_tokens),
+        "num_tokens": scalar(sequences.num_tokens, weights),
     }
     if by_sequence:
-        ranks = 1 if sequences.group is None else dist.get_world_size(sequences.group)
-        metrics["num_segments"] = weights.new_full((), sum(map(bool, sequences.totals)) / ranks)
+        metrics["num_segments"] = scalar(sequences.num_nonempty, weights)
     return metrics
+
+
+def scalar(count: float | Tensor, like: Tensor) -> Tensor:
+    return count.to(like.dtype) if isinstance(count, Tensor) else like.new_full((), count)
 
 
 def _mismatch(gap: Tensor, estimator: str) -> dict[str, Tensor]:

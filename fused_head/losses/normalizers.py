@@ -51,9 +51,7 @@ class Normalizer:
             "sequence_sum": counts.sequences,
             "sum": 1,
         }[self.normalizer]
-        return sequences.weighted(
-            torch.full((sequences.cuts[-1],), 1 / denominator, dtype=dtype, device=sequences.device)
-        )
+        return sequences.filled(1 / denominator, dtype)
 
 
 def sequence_mean_weights(sequences: Sequences, counts: Counts, dtype: torch.dtype) -> Tensor:

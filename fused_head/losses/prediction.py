@@ -26,7 +26,7 @@ def prediction_for(
     )
     other_grads = frozenset(name for name, each in expected.items() if each)
     sequences, loops = batch.layout.sequences, batch.loops
-    if config.needs_batch or (config.sums_sequences and sequences.group is not None):
+    if batch.fixed or config.needs_batch or (config.sums_sequences and sequences.group is not None):
         return GradPrediction(other_grads=other_grads)
     if config.reads_logsumexp:
         other_grads |= {"logsumexp"}

@@ -17,7 +17,7 @@ def check_number(
     """Refuse anything but a finite real number with `above < value` and `least <= value <= most`."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, but is {value!r}; pass a Python int or float.")
-    if not (math.isfinite(value) and above < float(value) and least <= float(value) <= most):
+    if not (above < float(value) < math.inf and least <= float(value) <= most):
         bounds = {"above": above, "at least": least, "at most": most}
         wanted = "".join(f" and {word} {bound:g}" for word, bound in bounds.items() if math.isfinite(bound))
         raise ValueError(f"{name} must be finite{wanted}, but is {value!r}.")

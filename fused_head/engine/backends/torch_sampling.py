@@ -3,12 +3,15 @@
 import torch
 from torch import Tensor
 
+from ...utils.tracing import has_fixed_shapes, untraceable
 from ..entries import DENSEST, FILL, RISES, Entries, Seed
 
 
 def random_starts(seed: Seed, count: int) -> Tensor:
     """Where each row's first point lies, from 0 to 1."""
     device = seed.value.device
+    if has_fixed_shapes(seed.value):
+        raise untraceable('grad_samples with backend="torch"', "Use the Triton back end")
     generator = torch.Generator(device).manual_seed(int(seed.value))
     return torch.rand(seed.first_row + count, generator=generator, dtype=torch.float64, device=device)[-count:]
 

@@ -22,18 +22,21 @@ WORTH_GATHERING = 0.95
 
 
 def recompute(inputs: Inputs, spec: Spec, stats: RowStats, grad_outputs: Stats) -> Gradients:
-    active = grad_outputs.nonzero_rows().nonzero()[:, 0]
-    if len(active) == 0:
+    count, active = spec.rows, None
+    if spec.may_wait:
+        rows = grad_outputs.nonzero_rows().nonzero()[:, 0]
+        count = len(rows)
+        active = rows if count <= WORTH_GATHERING * spec.rows and not spec.options.max_workspace else None
+    if count == 0:
         pairs = zip((inputs.hidden.shape, inputs.weight.shape, inputs.weight.shape[:1]), spec.grads, strict=True)
-        return Gradients(*(active.new_zeros(shape, dtype=dtype) if dtype else None for shape, dtype in pairs))
+        return Gradients(*(inputs.ids.new_zeros(shape, dtype=dtype) if dtype else None for shape, dtype in pairs))
     plan = plan_recomputation(spec, grad_outputs.others)
-    gather = len(active) <= WORTH_GATHERING * spec.rows and not spec.options.max_workspace
-    if gather:
+    if active is not None:
         inputs, stats, grad_outputs = inputs.at(active), stats.at(active), grad_outputs.at(active)
     backend = backend_for(inputs, spec, plan.store)
     walk = _by_vocab if plan.schedule is Schedule.RECOMPUTE_BY_VOCAB else _by_tokens
     gradients = walk(backend, plan.size, stats, grad_outputs)
-    if gather and (hidden := gradients.hidden) is not None:
+    if active is not None and (hidden := gradients.hidden) is not None:
         return gradients._replace(hidden=hidden.new_zeros(spec.rows, spec.width).index_copy_(0, active, hidden))
     return gradients
 

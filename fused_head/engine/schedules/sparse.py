@@ -54,7 +54,7 @@ class Sparse(Prepared):
             return None
         overflowed = read_later((grad_outputs.nonzero_rows() & ~saved.entries.whole).any()) if exact else None
         backend = backend_for(inputs, self._plan.spec, self._plan.store)
-        gradients = _products(backend, *_gradient(backend, saved, stats, grad_outputs))
+        gradients = sparse_gradients(backend, saved, stats, grad_outputs)
         if overflowed and overflowed():
             warnings.warn(
                 "fused_head is recomputing the logits, because many of them tie at the cutoff of top_k. The result is "
@@ -63,6 +63,10 @@ class Sparse(Prepared):
             )
             return None
         return gradients
+
+
+def sparse_gradients(backend: Backend, kept: Kept, stats: RowStats, grad_outputs: Stats) -> Gradients:
+    return _products(backend, *_gradient(backend, kept, stats, grad_outputs))
 
 
 def _gradient(backend: Backend, kept: Kept, stats: RowStats, grad_outputs: Stats) -> tuple[Tensor, Tensor]:
