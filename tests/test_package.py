@@ -106,7 +106,7 @@ def test_public_names_of_the_integrations():
     from fused_head.integrations import liger, trl, verl
 
     assert (liger.__all__, trl.__all__, verl.__all__) == (
-        ["LigerFusedLinearGRPOLoss"],
+        ["LigerFusedLinearGRPOLoss", "LigerFusedLinearJSDLoss"],
         ["GRPOTrainer", "accelerate_trainer"],
         ["enable"],
     )

@@ -1,4 +1,4 @@
-"""A drop-in for Liger's fused GRPO loss. It has Liger's maths where that differs from ours, and does not import it."""
+"""A drop-in for Liger's fused GRPO loss. It has Liger's maths where that differs from ours."""
 
 import warnings
 from collections.abc import Mapping
@@ -8,11 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import Head, token_stats
-from ..hooks import Conventions, FrameworkLoss, WarnOnce, checked_engine_options, options_of
-from ..utils.checks import check_choice, check_count, check_number, check_tensor
-
-__all__ = ["LigerFusedLinearGRPOLoss"]
+from ... import Head, token_stats
+from ...hooks import Conventions, FrameworkLoss, WarnOnce, checked_engine_options, options_of
+from ...utils.checks import check_choice, check_count, check_number, check_tensor
+from .options import number
 
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 # Liger bounds a sequence's log-weight in vespo by log(1e-8) and 20.
@@ -108,7 +107,7 @@ class LigerFusedLinearGRPOLoss(nn.Module):
                 "force_on_policy_tis=True needs the sampler's log-probs in vllm_is_ratio, and no old_per_token_logps."
             )
         loss_fn, engine_options = self._loss()
-        batch = dict(token_ids=selected_token_ids, mask=attention_mask, temperature=_number(options["temperature"]))
+        batch = dict(token_ids=selected_token_ids, mask=attention_mask, temperature=number(options["temperature"]))
         ref_logps = ref_per_token_logps if options["use_ref_model"] and options["beta"] else None
         if options["use_ref_model"] and options["beta"] and ref_logps is None and ref_weight is not None:
             check_tensor("attention_mask", attention_mask)
@@ -139,9 +138,9 @@ class LigerFusedLinearGRPOLoss(nn.Module):
         if kind in ("cispo", "sapo", "vespo") and given["importance_sampling_level"] == "sequence":
             raise ValueError(f'Liger\'s loss_type="{kind}" has no importance_sampling_level="sequence"; pass "token".')
         names = [*SHARED_OPTIONS, *options_of(kind), *["max_completion_length"] * (kind == "dr_grpo")]
-        options = {name: _number(given[name]) for name in names}
-        options["beta"] = _number(given["beta"]) if given["use_ref_model"] else 0
-        if not isinstance(temperature := _number(given["temperature"]), Tensor):
+        options = {name: number(given[name]) for name in names}
+        options["beta"] = number(given["beta"]) if given["use_ref_model"] else 0
+        if not isinstance(temperature := number(given["temperature"]), Tensor):
             check_number("temperature", temperature, above=0)
         # A loss that release 0.1.0 pickled has no engine_options.
         engine_options = checked_engine_options(given.get("engine_options"))
@@ -156,11 +155,6 @@ class LigerFusedLinearGRPOLoss(nn.Module):
             log = ratio.flatten().double().clamp(min=VESPO_FLOOR).log().clamp(max=VESPO_CEILING)
             ratio = (log / (mask != 0).sum(1).clamp(min=1)).exp()
         return {"rollout_weights": ratio}
-
-
-def _number(value: Any) -> Any:
-    """A schedule may keep an option in a tensor. As in Liger, it gets no gradient."""
-    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
 
 
 def _share_of_step(count: Tensor, num_items_in_batch: Tensor | float | None) -> Tensor:
