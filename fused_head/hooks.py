@@ -51,6 +51,7 @@ class RankedStats(NamedTuple):
     logps: Tensor
     entropy: Tensor
     is_top1: Tensor  # whether the token is the likeliest
+    score_logps: Tensor | None
 
 
 def ranked_stats(engine_options: Mapping[str, Any], expected: FrameworkLoss | None, **arguments: Any) -> RankedStats:
@@ -60,14 +61,17 @@ def ranked_stats(engine_options: Mapping[str, Any], expected: FrameworkLoss | No
     holds the loss's own, such as `advantages`.
     """
     if expected is None:
-        batch, prediction = Batch(Arguments(**arguments), EngineOptions(**engine_options)), GradPrediction()
+        batch = Batch(Arguments(**arguments), EngineOptions(**engine_options))
+        prediction = GradPrediction(other_grads=frozenset({"score_logps"} if batch.problem.spec.score_size else ()))
     else:
         config = replace(expected.config, engine=EngineOptions(**engine_options))
         batch, inputs = check_call(config, Arguments(**arguments), None)
         prediction = prediction_for(config, batch, inputs, expected.warning)
     result, unflatten = engine.run(batch.problem, prediction), batch.layout.unflatten
-    assert result.stats.entropy is not None
-    return RankedStats(unflatten(result.stats.logps), unflatten(result.stats.entropy), unflatten(result.is_top1()))
+    stats = result.stats
+    assert stats.entropy is not None
+    scored = None if stats.score_logps is None else unflatten(stats.score_logps)
+    return RankedStats(unflatten(stats.logps), unflatten(stats.entropy), unflatten(result.is_top1()), scored)
 
 
 def options_of(loss_type: str) -> list[str]:

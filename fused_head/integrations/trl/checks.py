@@ -4,10 +4,13 @@ import warnings
 from typing import Any
 
 from ..frameworks import find_hook
+from .distillation import DivergenceCall
 from .scoring import FusedCall
 
 # The trainers whose loss calls `model(..., fused_lm_head=True)`.
-SUPPORTED = ("GRPOTrainer", "RLOOTrainer", "DPOTrainer", "KTOTrainer", "SFTTrainer", "AsyncGRPOTrainer")
+SCORING = ("GRPOTrainer", "RLOOTrainer", "DPOTrainer", "KTOTrainer", "SFTTrainer", "AsyncGRPOTrainer")
+DISTILLING = "DistillationTrainer"
+SUPPORTED = (*SCORING, DISTILLING)
 
 
 def check_trainer(trainer: Any) -> None:
@@ -19,7 +22,11 @@ def check_trainer(trainer: Any) -> None:
 
 
 def uses_fused_head(trainer: Any) -> bool:
-    return _loss_owner(trainer) in SUPPORTED
+    return _loss_owner(trainer) in SCORING
+
+
+def distils(trainer: Any) -> bool:
+    return _loss_owner(trainer) == DISTILLING
 
 
 def unsupported(trainer: Any) -> TypeError:
@@ -35,22 +42,21 @@ def _loss_owner(trainer: Any) -> str | None:
     return next((kind.__name__ for kind in classes if "compute_loss" in vars(kind)), None)
 
 
-def warn_if_unused(trainer: Any, call: FusedCall) -> None:
+def warn_if_unused(trainer: Any, call: FusedCall | DivergenceCall) -> None:
     """Only a training step can show what a user's own loss calls."""
     trainer.remove_callback(UnusedHeadWarning)
     trainer.add_callback(UnusedHeadWarning(call))
 
 
 class UnusedHeadWarning(find_hook("transformers", "TrainerCallback")):  # type: ignore[misc]
-    def __init__(self, call: FusedCall) -> None:
+    def __init__(self, call: FusedCall | DivergenceCall) -> None:
         self.call, self.checked = call, False
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if not self.checked and not self.call.gave_gradient:
             warnings.warn(
-                "fused_head had no part in this step's loss, so it saves neither memory nor time. The loss must come "
-                "from model(..., fused_lm_head=True): compute_loss_func, label smoothing and a compute_loss that reads "
-                "logits all go round it.",
+                "fused_head had no part in this step's loss, so it saves neither memory nor time. "
+                + self.call.advice_if_unused,
                 stacklevel=1,
             )
         self.checked = True

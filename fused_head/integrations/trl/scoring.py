@@ -1,9 +1,9 @@
 """TRL's call `model(..., labels=labels, fused_lm_head=True)`, answered by our head."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -38,6 +38,10 @@ class FusedCall:
     engine_options: Mapping[str, Any]
     expectation: Expectation = field(default_factory=Expectation)
     gave_gradient: bool = False
+    advice_if_unused: ClassVar[str] = (
+        "The loss must come from model(..., fused_lm_head=True): compute_loss_func, label smoothing and a compute_loss "
+        "that reads logits all go round it."
+    )
 
     def __call__(
         self,
@@ -51,14 +55,13 @@ class FusedCall:
         router_aux_loss_coef: float | None = None,
         **kwargs: Any,
     ) -> Any:
-        if score_ids is not None:
-            raise ValueError("fused_head scores one token at each position, so it takes no score_ids; use TRL's head.")
         self.gave_gradient |= torch.is_grad_enabled()
         config = model.config.get_text_config()
         kwargs |= {"use_cache": False, "return_dict": True}
         if getattr(config, "output_router_logits", False):
             kwargs.setdefault("output_router_logits", True)
-        found, rest = call_with_head_fn(model, *args, head_fn=partial(self._per_token, support_ids), **kwargs)
+        head_fn = partial(self._per_token, support_ids, score_ids)
+        found, rest = call_with_head_fn(model, *args, head_fn=head_fn, **kwargs)
         count = found["label_mask"].sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch
         loss, aux_loss = -found["log_probs"].sum() / count, None
         if kwargs.get("output_router_logits"):
@@ -68,19 +71,33 @@ class FusedCall:
         return FusedCausalLMOutput(loss=loss, aux_loss=aux_loss, **found)
 
     def _per_token(
-        self, support_ids: Tensor | None, hidden: Tensor, head: Head, token_ids: Tensor, *, mask: Tensor, **_: Any
+        self,
+        support_ids: Tensor | None,
+        score_ids: Tensor | None,
+        hidden: Tensor,
+        head: Head,
+        token_ids: Tensor,
+        *,
+        mask: Tensor,
+        **_: Any,
     ) -> dict[str, Tensor]:
         length = token_ids.shape[1]
         if (read := with_prompt(self.expectation.mask, length, mask.device)) is not None:
             mask = mask & read
-        support_ids = with_prompt(support_ids, length, hidden.device)
+        support_ids, score_ids = (with_prompt(each, length, hidden.device) for each in (support_ids, score_ids))
         if not self.cast_lm_head_to_fp32:
-            return self._outputs(hidden, head, token_ids, mask, support_ids)
+            return self._outputs(hidden, head, token_ids, mask, support_ids, score_ids)
         with torch.autocast(hidden.device.type, enabled=False):
-            return self._outputs(hidden.float(), head, token_ids, mask, support_ids)
+            return self._outputs(hidden.float(), head, token_ids, mask, support_ids, score_ids)
 
     def _outputs(
-        self, hidden: Tensor, head: Head, token_ids: Tensor, mask: Tensor, support_ids: Tensor | None
+        self,
+        hidden: Tensor,
+        head: Head,
+        token_ids: Tensor,
+        mask: Tensor,
+        support_ids: Tensor | None,
+        score_ids: Tensor | None,
     ) -> dict[str, Tensor]:
         stats_at = partial(token_stats, hidden, head, token_ids, mask=mask)
         # Over a kept set, be it the sampler's or that of top_k and top_p, TRL normalises only the log-probs. Its other
@@ -90,12 +107,14 @@ class FusedCall:
         truncated = support_ids is not None or top_k > 0 or top_p < 1
         found = {"label_mask": mask}
         if not truncated or set(self.outputs) != {"log_probs"}:
-            loss = None if truncated else self.expectation.loss
+            loss = None if truncated or score_ids is not None else self.expectation.loss
             given = self.expectation.arguments if loss else {}
             arguments = {name: with_prompt(each, token_ids.shape[1], hidden.device) for name, each in given.items()}
             batch = dict(hidden=hidden, head=head, token_ids=token_ids, mask=mask, temperature=self.temperature)
-            stats = ranked_stats(whole, loss, **batch, **arguments)
+            stats = ranked_stats(whole, loss, **batch, **arguments, score_ids=None if truncated else score_ids)
             found["log_probs"] = stats.logps
+            if stats.score_logps is not None:
+                found["score_log_probs"] = stats.score_logps
             found |= {name: getattr(stats, name) for name in ("entropy", "is_top1") if name in self.outputs}
         with torch.no_grad():
             if "log_sum_sq_probs" in self.outputs:
@@ -105,9 +124,25 @@ class FusedCall:
             if "mean_logits" in self.outputs:
                 found["mean_logits"] = torch.where(mask, _mean_logits(hidden, head) / self.temperature, 0)
         if truncated:
-            kept = stats_at(temperature=self.temperature, support_ids=support_ids, **self.engine_options)
+            scored = partial(stats_at, temperature=self.temperature, score_ids=score_ids)
+            kept = scored(support_ids=support_ids, **self.engine_options)
             found["log_probs"] = kept.logps
+            if score_ids is not None:
+                among_scored = partial(scored, support_ids=torch.cat([token_ids[..., None], score_ids], -1), **whole)
+                found["score_log_probs"] = _finite_scores(kept, among_scored)
         return found
+
+
+def _finite_scores(kept: Any, among_scored: Callable[[], Any]) -> Tensor:
+    """Outside the kept set TRL gives an id's logit less that set's logsumexp, where the engine gives -inf.
+
+    Its score centering multiplies those by 0. A softmax over the target and the scored ids has the gaps in logits.
+    """
+    outside = kept.score_logps.isneginf()
+    if not outside.any():
+        return kept.score_logps
+    few = among_scored()
+    return torch.where(outside, few.score_logps + (kept.logps - few.logps)[..., None], kept.score_logps)
 
 
 def with_prompt(values: Tensor | None, length: int, device: torch.device) -> Tensor | None:

@@ -10,7 +10,8 @@ from ... import Tokens
 from ...hooks import Conventions, FrameworkLoss, WarnOnce, checked_engine_options
 from ..frameworks import find_hook, missing_hook
 from ..transformers.attachment import ATTRIBUTE, attach, attachment_of, without_peft
-from .checks import check_trainer, unsupported, uses_fused_head, warn_if_unused
+from .checks import check_trainer, distils, unsupported, uses_fused_head, warn_if_unused
+from .distillation import replace_divergence
 from .precomputed import precompute_again
 from .scoring import Expectation, FusedCall
 
@@ -27,10 +28,14 @@ def accelerate_trainer(
 ) -> Trainer:
     """Score `trainer.model` and `trainer.ref_model` with our head, in place. The trainer's own loss code still runs.
 
+    A `DistillationTrainer` gets our divergence from its teachers in place of TRL's.
     `engine_options` is a dict of the engine's options. `max_workspace` and `backend` are short for two of them.
     """
     options = _engine_options(engine_options, max_workspace=max_workspace, backend=backend)
     check_trainer(trainer)
+    if distils(trainer):
+        warn_if_unused(trainer, replace_divergence(trainer, options))
+        return trainer
     models = _models(trainer)
     calls = [FusedCall(*_head_options(trainer, model), options) for model in models]
     if getattr(type(trainer), "compute_loss", None) is find_hook("trl", "SFTTrainer").compute_loss:

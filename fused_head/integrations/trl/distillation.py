@@ -1,0 +1,101 @@
+"""The divergence that TRL's `DistillationTrainer` asks of both models' heads, answered by ours."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from ... import Head
+from ...utils.ranks import is_distributed
+from ..divergences import divergence_loss
+from ..frameworks import find_hook, missing_hook
+
+MODULE, FUNCTION, METHOD = "trl.trainer.distillation_trainer", "_chunked_divergence_loss", "_compute_loss"
+
+
+def replace_divergence(trainer: Any, engine_options: Mapping[str, Any]) -> "DivergenceCall":
+    """Only this trainer changes. Its own method still runs the models, and finds their heads' scales and caps."""
+    if (method := getattr(trainer, METHOD, None)) is None:
+        raise missing_hook("trl", f"{MODULE}.DistillationTrainer.{METHOD}")
+    call = DivergenceCall(method.method if isinstance(method, DivergenceCall) else method, engine_options)
+    theirs, ours = (list(inspect.signature(each).parameters) for each in (find_hook(MODULE, FUNCTION), call.divergence))
+    if theirs != ours:
+        raise missing_hook("trl", f"{MODULE}.{FUNCTION}({', '.join(ours)})")
+    find_hook("trl.trainer.utils", "maybe_gather_lm_head_ctx")
+    divergence_loss(trainer.beta, engine_options, temperature=trainer.temperature)
+    setattr(trainer, METHOD, call)
+    return call
+
+
+@dataclass
+class DivergenceCall:
+    """Runs a trainer's `method`, and for that long puts `divergence` in place of the function that it calls."""
+
+    method: Callable[..., Any]
+    engine_options: Mapping[str, Any]
+    gave_gradient: bool = False
+    advice_if_unused: ClassVar[str] = f"The loss must come from DistillationTrainer's own {METHOD}."
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with patch(f"{MODULE}.{FUNCTION}", self.divergence):
+            return self.method(*args, **kwargs)
+
+    def divergence(
+        self,
+        student_hidden_states: Tensor,
+        teacher_hidden_states: Tensor,
+        student_lm_head_weight: Tensor,
+        teacher_lm_head_weight: Tensor,
+        completion_mask: Tensor,
+        beta: float,
+        num_items_in_batch: Tensor | float | None = None,
+        student_lm_head_bias: Tensor | None = None,
+        teacher_lm_head_bias: Tensor | None = None,
+        student_logit_scale: float = 1.0,
+        teacher_logit_scale: float = 1.0,
+        student_final_logit_softcapping: float | None = None,
+        teacher_final_logit_softcapping: float | None = None,
+        temperature: float = 1.0,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss, the sum of the student's entropies, and the number of live tokens."""
+        self.gave_gradient |= torch.is_grad_enabled()
+        weight, bias = _gathered(student_lm_head_weight, student_lm_head_bias, student_hidden_states.dtype)
+        head = Head(weight, bias=bias, logit_scale=student_logit_scale, softcap=student_final_logit_softcapping)
+        with torch.no_grad():
+            weight, bias = _gathered(teacher_lm_head_weight, teacher_lm_head_bias, teacher_hidden_states.dtype)
+        teacher = Head(weight, bias=bias, logit_scale=teacher_logit_scale, softcap=teacher_final_logit_softcapping)
+        loss_fn, mask = (
+            divergence_loss(beta, self.engine_options, temperature=temperature, normalizer="sum"),
+            completion_mask != 0,
+        )
+        # TRL passes no tokens, and the divergence is the same for any.
+        ids = torch.zeros_like(mask, dtype=torch.long)
+        out = loss_fn(
+            student_hidden_states, head, ids, mask=mask, teacher_hidden=teacher_hidden_states, teacher_head=teacher
+        )
+        count = mask.sum()
+        total = count.clamp(min=1) if num_items_in_batch is None else num_items_in_batch
+        loss = out.loss / (total.to(count.device) if isinstance(total, Tensor) else total)
+        return loss, out.metrics["entropy"] * count, count
+
+
+def _gathered(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """TRL reads a head's parameters without calling it, so they may still be sharded."""
+
+    def whole(parameter: Any) -> Tensor:
+        if is_distributed(parameter):
+            from torch.distributed.tensor import Partial
+
+            # Each rank has a batch of its own, and by default the other ranks' gradients would be dropped.
+            return parameter.full_tensor(grad_placements=[Partial("avg")] * parameter.device_mesh.ndim)
+        # ZeRO-3 empties its parameters again before the backward pass, which may read them.
+        return parameter.clone() if hasattr(parameter, "ds_id") else parameter
+
+    with find_hook("trl.trainer.utils", "maybe_gather_lm_head_ctx")(weight, bias):
+        # FSDP2's shards are the float32 master copy, whatever precision the model runs in.
+        matrix = whole(weight).to(dtype) if is_distributed(weight) else whole(weight)
+        return matrix, None if bias is None else whole(bias)
