@@ -28,6 +28,7 @@ from fused_head.integrations.liger import LigerFusedLinearGRPOLoss
 from .. import dense, test_looped, test_step
 from ..cases import dense_loss, dense_stats, make_case, our_loss, probe_loss, relative_error, results
 from ..integrations.models import batch, dense_logps, gradient_error, gradients, tiny
+from .distillation import fsdp2_distillation
 from .slices import check_slices
 
 SCENARIOS = {}
@@ -99,6 +100,9 @@ def fsdp2(unit):
         return model
 
     check_model(tiny("granite", tie_word_embeddings="tied" in unit), wrap, dist.group.WORLD)
+
+
+scenario(dict(unit="root"), dict(unit="own"))(fsdp2_distillation)
 
 
 def check_sharded(alone, wrapped, whole_gradients):
