@@ -62,3 +62,17 @@ def test_the_demo_takes_a_step(capsys):
     from docs.examples.demo import train
 
     assert len(train(steps=1)) == 1 and "Mean reward" in capsys.readouterr().out
+
+
+def test_the_distillation_example_takes_a_step(tmp_path, monkeypatch, capsys):
+    from docs.examples import distill
+
+    from .integrations.models import tiny
+    from .integrations.trl_runs import word_tokenizer
+
+    for seed, name in enumerate(["STUDENT", "TEACHER"]):
+        for each in (tiny("gpt2", seed), word_tokenizer()):
+            each.save_pretrained(tmp_path / name)
+        monkeypatch.setattr(distill, name, str(tmp_path / name))
+    history = distill.train(steps=1)
+    assert history[1] < history[0] and "Held-out divergence" in capsys.readouterr().out
