@@ -140,7 +140,7 @@ def test_cross_entropy(new_record, tied):
     python_source()
     cases = list(product(HEADS, range(TEXT_SEEDS)))
     # The CPU sets the pace of so small a model, so the runs go side by side.
-    with ProcessPoolExecutor(6, get_context("spawn")) as pool:
+    with ProcessPoolExecutor(len(cases), get_context("spawn")) as pool:
         runs = dict(zip(cases, pool.map(partial(cross_entropy, tied), *zip(*cases, strict=True)), strict=True))
     rows = summarise(new_record, "sampled_text", runs, "held_out", "tied: " if tied else "untied: ")
     assert rows["exact"]["held_out"] < 5

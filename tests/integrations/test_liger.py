@@ -37,7 +37,9 @@ VARIANTS = {
 
 
 def run(kind, options, arguments, mask=CASE.mask):
-    hidden, weight, bias = leaves = CASE.leaves()
+    # vespo multiplies a log-prob's rounding by up to a hundred, so only Liger's side is left with any.
+    exact = kind is LigerFusedLinearGRPOLoss and options.get("loss_type") == "vespo"
+    hidden, weight, bias = leaves = CASE.leaves(torch.float64 if exact else None)
     arguments = dict(ref_per_token_logps=INPUTS["ref_logps"], old_per_token_logps=INPUTS["old_logps"]) | arguments
     if kind is LigerFusedLinearGRPOLoss:
         options = dict(engine_options=dict(chunk_size=10)) | options

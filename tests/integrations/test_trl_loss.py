@@ -96,7 +96,7 @@ def test_policy_loss_equals_trl(kind, variant):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 def test_the_gradient_is_predicted_on_long_sequences(kind, variant):
-    from fused_head.integrations.trl.grpo import expectation_of
+    from fused_head.integrations.trl.grpo import expectation_of, in_float64
 
     case, options = make_case(shape=(4, 1500), width=8, vocabulary=12), options_for(kind, variant)
     own = dense.stats(case.logits(), case.ids, case.mask)[0].detach().float()
@@ -111,7 +111,7 @@ def test_the_gradient_is_predicted_on_long_sequences(kind, variant):
         call = dict(hidden=leaves[0], head=leaves[1], token_ids=case.ids, mask=case.mask, temperature=1.0)
         for loss, arguments in ((expectation.loss, expectation.arguments), (None, {})):
             stats = ranked_stats(dict(chunk_size=1500), loss, **call, **arguments)
-            gradients.append(results(trl_loss(trainer, batch, stats.logps.double(), stats.entropy), leaves))
+            gradients.append(results(trl_loss(trainer, in_float64(batch), stats.logps.double(), stats.entropy), leaves))
         found, expected = gradients
         assert not warning.warned
         assert all(relative_error(found[name], expected[name].double()) < 5e-6 for name in found)

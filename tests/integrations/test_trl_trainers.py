@@ -6,6 +6,8 @@ import pytest
 import torch
 import transformers
 
+from .. import dense
+from ..cases import TOLERANCES
 from .models import SIZES, sharpened, tiny
 from .trl_runs import (
     PAIRS,
@@ -27,12 +29,27 @@ PRETRAINED = "distilbert/distilgpt2"
 LABELLED = dict(prompt=PAIRS["prompt"], completion=PAIRS["chosen"], label=[True, False, False, True] * 2)
 
 
+class Float64Head(trl.GRPOTrainer):
+    def _get_per_token_logps_and_entropies(self, model, input_ids, attention_mask, logits_to_keep, *_, **__):
+        hidden = model.base_model(input_ids, attention_mask=attention_mask)[0][:, -logits_to_keep - 1 : -1]
+        logits, ids = dense.logits_of(hidden.double(), model.lm_head.weight.double()), input_ids[:, -logits_to_keep:]
+        logps, entropy, _ = dense.stats(logits / self.temperature, ids, ids >= 0)
+        return logps, entropy.detach(), None
+
+
 def test_three_steps_on_a_pretrained_model(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED, pad_token="<|endoftext|>")
     options = dict(max_steps=3, max_completion_length=4, learning_rate=2e-3, beta=0.05, disable_dropout=True)
     options |= dict(keywords=dict(processing_class=tokenizer))
     run = partial(train, config=trl.GRPOConfig, **rollouts(PRETRAINED, tmp_path, **options))
-    compare(partial(run, ChunkedGRPOTrainer), partial(run, trl.GRPOTrainer), whole_error)
+    # GPT-2's logits lie near -100, where float32 is coarse. So both heads are held to one in float64.
+    exact, _ = run(Float64Head)
+    (ours, our_logs), (stock, stock_logs) = (run(kind, follow=exact) for kind in (ChunkedGRPOTrainer, trl.GRPOTrainer))
+    our_error, stock_error = (max(map(whole_error, each, exact)) for each in (ours, stock))
+    assert len(ours) == len(exact) == 3 and our_error <= TOLERANCES[torch.float32]["times_dense"] * stock_error < 1e-3
+    assert all(
+        found == pytest.approx(each, rel=1e-4, abs=2e-5) for found, each in zip(our_logs, stock_logs, strict=True)
+    )
 
 
 @pytest.mark.parametrize(

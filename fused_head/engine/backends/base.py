@@ -90,10 +90,11 @@ class Backend(ABC):
 
     def __init__(self, inputs: Inputs, spec: Spec, store: Store) -> None:
         self.spec, self.store, self._inputs, self.multiplier = spec, store, inputs, inputs.logit_multiplier
-        if not inputs.weight.untyped_storage().nbytes():
+        parameters = inputs.weight, inputs.frozen_weight, inputs.bias
+        if any(each is not None and not each.untyped_storage().nbytes() for each in parameters):
             raise RuntimeError(
-                "A head's weight has been freed, as FSDP does outside that head's forward. For a sharded teacher, "
-                "pass a copy of its weight, made inside its head_fn."
+                "A head's weight or bias has been freed, as FSDP does outside that head's forward. For a sharded "
+                "teacher, pass a copy of them, made inside its head_fn."
             )
         self.capped, self.softcap_scale = spec.softcap_scale is not None, spec.softcap_scale or 1.0
         self.weight = self._operand(*(each for each in (inputs.frozen_weight, inputs.weight) if each is not None))

@@ -42,9 +42,10 @@ def _terms(logq: tl.tensor, logp: tl.tensor, beta: float, KIND: tl.constexpr) ->
 @triton.jit
 def _head(table: tl.tensor, count: int) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
     """What turns a row's scores into base-2 log-probs; and the target's 1 - p and base-2 log-prob."""
+    # A plain division would be fused into a difference of two such quotients, which equal heads would not make 0.
     total = tl.load(table + 2 * count)
     row = (tl.load(table) * LOG2E, tl.load(table + count), tl.log2(total))
-    return row, tl.load(table + 3 * count) / total, floored(tl.load(table + 4 * count) * LOG2E)
+    return row, tl.div_rn(tl.load(table + 3 * count), total), floored(tl.load(table + 4 * count) * LOG2E)
 
 
 @triton.jit

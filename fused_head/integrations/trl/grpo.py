@@ -40,7 +40,7 @@ class GRPOTrainer(find_hook("trl", "GRPOTrainer")):  # type: ignore[misc]
         call = policy_call(self)
         call.expectation = expectation_of(self, inputs, self._fused_warning)
         try:
-            loss = super()._compute_loss(model, inputs)
+            loss = super()._compute_loss(model, inputs if call.expectation.loss is None else in_float64(inputs))
         finally:
             call.expectation = Expectation()
         return loss.to(torch.promote_types(self.model.dtype, torch.float32))
@@ -69,6 +69,12 @@ def expectation_of(trainer: Any, inputs: Mapping[str, Any], warning: WarnOnce) -
         warning.warn()
     mask = inputs["tool_mask"].bool() if "tool_mask" in inputs else None
     return Expectation(loss, {name: each for name, each in arguments.items() if each is not None}, mask)
+
+
+def in_float64(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """TRL sums a sequence's rollout corrections, and in float32 that sum's rounding would not match the prediction."""
+    names = "old_per_token_logps", "sampling_per_token_logps"
+    return {name: each.double() if name in names and each is not None else each for name, each in inputs.items()}
 
 
 def _advantages(inputs: Mapping[str, Any]) -> Tensor:
