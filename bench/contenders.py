@@ -83,6 +83,20 @@ def before_hopper(job):
     return patch.object(engine_problem, "tiling_on", lambda *_: tile)(step)
 
 
+def captured(job):
+    """The whole step in a CUDA graph."""
+    if DEVICE != "cuda":
+        return policy_loss(job)
+    step, graph, stream = policy_loss(job), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        results = step()
+    # The step owns the tensors that the graph reads.
+    return lambda _=step: graph.replay() or results
+
+
 def token_stats(job):
     return under_own_loss(job, lambda *arguments: fused_head.token_stats(*arguments, **dict(job.options)).logps)
 

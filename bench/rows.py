@@ -119,6 +119,17 @@ def real():
     yield "full logits, eager", job(on=Workload(real=True)), peers.full_logits
 
 
+def small():
+    shapes = {
+        "SmolLM2's shape": Workload(length=512, width=576, vocabulary=49_152),
+        "1,024 tokens": Workload(length=128, width=1024),
+    }
+    for name, workload in shapes.items():
+        yield f"{name}: fused_head", job(on=workload)
+        yield f"{name}: fused_head in a CUDA graph", job(on=workload), contenders.captured
+        yield from ((f"{name}: {peer}", job(on=workload), PEERS[peer]) for peer in list(PEERS)[:2])
+
+
 def sampled():
     rollouts = Workload(rollouts=True)
     yield "real rows", job(on=rollouts, grad_samples=256)
@@ -174,6 +185,7 @@ TABLES = (
     duels,
     shapes,
     real,
+    small,
     sampled,
     distillation,
     teachers_top,

@@ -68,8 +68,8 @@ def test_step(benchmark, record, row):
     # It is recorded at the end, so that a row that fails or is interrupted replaces no saved one.
     found = dict(table=row.table, name=row.name, ours=row.ours, tokens=data_for(row.job.workload).ids.numel())
     step = started(row, record, found)
-    if DEVICE == "cuda" or row.contender.__name__ not in ("full_logits_compiled", "liger_grpo"):
-        # The CPU's count of memory cannot see into compiled code.
+    # A graph's replay allocates nothing, and the CPU's count of memory cannot see into compiled code.
+    if row.contender.__name__ not in (("captured",) if DEVICE == "cuda" else ("full_logits_compiled", "liger_grpo")):
         found["peak_gib"] = with_peak(step, DEVICE)[1] / 2**30
     found["errors"] = measure.errors(step(), problem_for(row.job).exact)
     check(row, found["errors"])

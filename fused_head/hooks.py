@@ -15,6 +15,7 @@ from .losses.prediction import prediction_for
 from .losses.registry import Objective, find
 from .output import LossOutput
 from .policy_loss import check_call, compute_loss
+from .utils.tracing import untraceable
 
 __all__ = [
     "IGNORED_ID",
@@ -67,6 +68,8 @@ def ranked_stats(engine_options: Mapping[str, Any], expected: FrameworkLoss | No
         config = replace(expected.config, engine=EngineOptions(**engine_options))
         batch, inputs = check_call(config, Arguments(**arguments), None)
         prediction = prediction_for(config, batch, inputs, expected.warning)
+    if batch.fixed:
+        raise untraceable("under TRL's trainers")
     result, unflatten = engine.run(batch.problem, prediction), batch.layout.unflatten
     stats = result.stats
     assert stats.entropy is not None

@@ -35,11 +35,15 @@ class LogicalStep:
     _group: dist.ProcessGroup | None = None
     # The positions and the live tokens of each of this rank's masks.
     _masks: tuple[tuple[int, int], ...] = field(default=(), compare=False)
-    # The two counts and `_pieces` on the masks' device, so that a compiled call does not depend on their values.
+    # `num_tokens`, `_pieces` and any `num_sequences` on the masks' device, so that a trace depends on none of them.
     _on_device: Tensor | None = field(default=None, compare=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: each for name, each in vars(self).items() if name != "_on_device"}
+
+    @property
+    def _has_sequences(self) -> bool:
+        return self.num_sequences is not None if self._on_device is None else self._on_device.shape[0] == 3
 
     @classmethod
     def from_masks(
@@ -68,7 +72,7 @@ class LogicalStep:
         total = sum(sequences) if len(sequences) == len(pieces) else None
         sizes = tuple((each.shape.numel(), each.count) for each in layouts)
         tokens = sum(count for count, _ in pieces)
-        counts = on_device([tokens, len(pieces) if total is None else total, len(pieces)], device)
+        counts = on_device([tokens, len(pieces)] if total is None else [tokens, len(pieces), total], device)
         return cls(tokens, total, len(masks), len(pieces), group, sizes, counts)
 
     @classmethod
@@ -78,11 +82,12 @@ class LogicalStep:
         for each in layouts:
             tokens = each.sequences.num_tokens + torch.where((each.bad & each.live).any(), torch.nan, 0)
             ones = torch.ones_like(tokens)
-            counts = counts + torch.stack([tokens, ones * each.sequences.number, ones])
+            counts = counts + torch.stack([tokens, ones, ones * each.sequences.number])
         if group is not None:
             dist.all_reduce(counts, group=group)
-        sequences = counts[1] if all(each.has_sequences for each in layouts) else None
-        return cls(counts[0], sequences, len(layouts), counts[2], group, (), counts)
+        if all(each.has_sequences for each in layouts):
+            return cls(counts[0], counts[2], len(layouts), counts[1], group, (), counts)
+        return cls(counts[0], None, len(layouts), counts[1], group, (), counts[:2])
 
     def scaled_loss(
         self,
@@ -164,8 +169,7 @@ def counts_for(layout: Layout, step: LogicalStep | None, needs_sequences: bool) 
     """A call's denominators, once the step is seen to hold it."""
     if step is not None and not isinstance(step, LogicalStep):
         raise TypeError(f"step must be a LogicalStep, but is a {type(step).__name__}; use LogicalStep.from_masks.")
-    # A trace would depend on the value of `num_sequences`, if it only compared that with None.
-    if step is not None and not isinstance(step.num_sequences, int | Tensor) and (needs_sequences or layout.has_sequences):
+    if step is not None and not step._has_sequences and (needs_sequences or layout.has_sequences):
         raise ValueError("step was counted without sequences; give LogicalStep.from_masks cu_seqlens or segment_ids.")
     if isinstance(layout, FixedLayout):
         return _counts_on_device(layout, step)
@@ -199,8 +203,9 @@ def _counts_on_device(layout: FixedLayout, step: LogicalStep | None) -> Counts:
         raise untraceable("a step that was counted beforehand", "Call LogicalStep.from_masks inside the capture")
     given = step._on_device
     if given is None:
-        given = torch.tensor([step.num_tokens, step.num_sequences or step._pieces, step._pieces])
-    step_tokens, step_sequences, pieces = given.to(tokens)
+        given = torch.tensor([step.num_tokens, step._pieces, step.num_sequences or step._pieces])
+    given = given.to(tokens)
+    step_tokens, pieces, step_sequences = given[0], given[1], given[-1]
     layout.refuse(~((step_tokens >= tokens) & (step_sequences >= sequences)), "step does not hold this micro-batch.")
     return Counts(step_tokens.clamp(min=1), step_sequences.clamp(min=1), local * pieces)
 

@@ -72,11 +72,20 @@ ALL = ("old_logps", "ref_logps", "gen_logps")
 CALLS = {
     "grpo": (lambda fn, t: policy(fn, t, *ALL), partial(PolicyLoss, **RECIPE)),
     "gspo, cu_seqlens": (partial(policy, packing="cu_seqlens"), partial(PolicyLoss, "gspo", chunk_size=4)),
-    "vespo, segment_ids": (lambda fn, t: policy(fn, t, "old_logps", packing="segment_ids"), partial(PolicyLoss, "vespo", top_k=9)),
-    "a user's own": (lambda fn, t: policy(fn, t, "old_logps", extras=dict(confidence=t["confidence"])), partial(PolicyLoss, "drifting")),
+    "vespo, segment_ids": (
+        lambda fn, t: policy(fn, t, "old_logps", packing="segment_ids"),
+        partial(PolicyLoss, "vespo", top_k=9),
+    ),
+    "a user's own": (
+        lambda fn, t: policy(fn, t, "old_logps", extras=dict(confidence=t["confidence"])),
+        partial(PolicyLoss, "drifting"),
+    ),
     "a step, grad_samples": (with_step, partial(PolicyLoss, "bnpo", grad_samples=70)),
     "token_stats": (lambda _, t: stats(t, top_logps=3, temperature=0.8), dict),
-    "a teacher's head": (partial(distilled, whole=True), partial(DistillationLoss, "jsd", cross_entropy_coef=0.1, temperature=2.0)),
+    "a teacher's head": (
+        partial(distilled, whole=True),
+        partial(DistillationLoss, "jsd", cross_entropy_coef=0.1, temperature=2.0),
+    ),
     "a teacher's top K": (partial(distilled, whole=False), DistillationLoss),
 }
 
@@ -103,10 +112,11 @@ def compiled(call, backend="aot_eager", **options):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_one_graph_serves_every_mask_and_length(name):
-    traced, counter = compiled(call := call_of(name), dynamic=True)
+    traced, _ = compiled(call := call_of(name), dynamic=True)
     for seed, length in enumerate((7, 11, 5)):
-        torch.testing.assert_close(run(traced, t := tensors(seed, length)), run(call, t))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
+            found = run(traced, t := tensors(seed, length))
+        torch.testing.assert_close(found, run(call, t))
 
 
 def test_inductor_and_the_triton_back_end_against_float64():

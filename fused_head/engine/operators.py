@@ -95,7 +95,7 @@ def _problem(
     divergence: str,
 ) -> Problem:
     """The reverse of `traced`. Only the number of rows, and the bytes that follow from it, may stay symbolic."""
-    counts, factors = Counts(*map(int, whole[:-1]), whole[-1]), Factors(*real)
+    counts, factors = Counts._make([*map(int, whole[:-1]), whole[-1]]), Factors(*real)
     frozen, ids, multiplier, score_ids, seed, *rest = constants
     teacher = Inputs(*rest) if rest else None
     inputs = Inputs(hidden, weight, bias, frozen, ids, multiplier, None, score_ids, seed, teacher)

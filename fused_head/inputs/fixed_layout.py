@@ -18,6 +18,8 @@ from .sequences import Sequences
 class FixedSequences(Sequences):
     """`ids` names each position's sequence, of which there are `number`, and at most `most`."""
 
+    live: Tensor
+
     def __init__(self, ids: Tensor, live: Tensor, most: int, number: Tensor | int) -> None:
         self.live, self.most, self.number, self._ids, self.device, self.group = (
             live,
@@ -62,6 +64,8 @@ class FixedSequences(Sequences):
 
 class FixedLayout(Layout):
     """`live` marks the rows that are not masked, and `bad` those that a bad value touches."""
+
+    sequences: FixedSequences
 
     def __init__(
         self, token_ids: Tensor, *, mask: Tensor | None, cu_seqlens: Boundaries | None, segment_ids: Tensor | None
@@ -143,5 +147,5 @@ class FixedLayout(Layout):
         bounds = torch.as_tensor(cu_seqlens, device=self.device)
         check_integers("cu_seqlens", bounds)
         self.bad = self.bad | (bounds[0] != 0) | (bounds[-1] != size) | (bounds[1:] < bounds[:-1]).any()
-        number = bounds.shape[0] - 1
-        return (torch.bucketize(places, bounds.long(), right=True) - 1).clamp(0, number - 1), live, number, number
+        count = bounds.shape[0] - 1
+        return (torch.bucketize(places, bounds.long(), right=True) - 1).clamp(0, count - 1), live, count, count

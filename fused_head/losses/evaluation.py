@@ -57,7 +57,8 @@ def evaluate(config: LossConfig, inputs: LossInputs, stats: Stats, with_policy_t
     loss = (inputs.token_weights * each).sum()
     if config.penalties.entropy_coef:
         weighted = entropy if inputs.fractional_mask is None else entropy * inputs.fractional_mask
-        loss = loss - config.penalties.entropy_coef / inputs.counts.tokens * _entropy_sum(weighted, selected)
+        bonus = config.penalties.entropy_coef / inputs.counts.tokens * _entropy_sum(weighted, selected)
+        loss = loss - bonus.to(loss.dtype)
     return Evaluation(loss, tokens, old_logps, full_logps, correction, kl)
 
 

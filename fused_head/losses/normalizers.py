@@ -1,7 +1,7 @@
 """Each token's weight in the loss."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +13,14 @@ NORMALIZERS = ("token_mean", "sequence_mean", "constant_length", "sequence_sum",
 
 
 class Counts(NamedTuple):
-    """The denominators: live tokens, and sequences with the empty ones. None is below 1."""
+    """The denominators: live tokens, and sequences with the empty ones. None is below 1.
 
-    tokens: float
-    sequences: float
-    local_tokens: float  # this micro-batch's tokens, times the number of the step's micro-batches
+    Each is a number, or a 0-d tensor where the mask cannot be read.
+    """
+
+    tokens: Any
+    sequences: Any
+    local_tokens: Any  # this micro-batch's tokens, times the number of the step's micro-batches
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,8 @@ class LigerFusedLinearGRPOLoss(nn.Module):
         ref_logps = ref_per_token_logps if options["use_ref_model"] and options["beta"] else None
         if options["use_ref_model"] and options["beta"] and ref_logps is None and ref_weight is not None:
             check_tensor("attention_mask", attention_mask)
-            live = batch | {"mask": attention_mask != 0}
+            assert ref_input is not None
+            live: dict[str, Any] = batch | {"mask": attention_mask != 0}
             with torch.no_grad():
                 ref_head = Head(ref_weight, bias=ref_bias)
                 ref_logps = token_stats(ref_input, ref_head, **live, full_logps=True, **engine_options).full_logps

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from ... import Head
 from ...utils.checks import check_tensor
+from ...utils.tracing import has_fixed_shapes
 from .interception import HeadCall
 from .logits import Transform, Unreproducible
 from .packing import Inputs, find_starts, form_of, kept_apart
 from .probing import find_leak, find_transform
 from .targets import Targets
+from .traced import run_traced
 from .watching import Watched
 
 
@@ -29,26 +31,28 @@ class Findings:
 def run_head_fn(
     model: Any, forward: Callable[..., Any], findings: Findings, /, *args: Any, head_fn: Any, **kwargs: Any
 ) -> tuple[Any, Any]:
-    inputs, targets, transform = _prepared(model, forward, findings, args, head_fn, kwargs)
+    inputs, targets = _by_name(model, args, head_fn, kwargs)
+    if has_fixed_shapes(targets.labels):
+        result, output = run_traced(model, inputs, targets, head_fn)
+    else:
+        inputs, transform = _prepared(model, forward, findings, inputs, targets)
 
-    def work(hidden: Tensor, head: Head) -> Any:
-        return targets.score(head_fn, hidden, transform.onto(head))
+        def work(hidden: Tensor, head: Head) -> Any:
+            return targets.score(head_fn, hidden, transform.onto(head))
 
-    call = HeadCall(model, work).run(forward, **inputs)
-    _check_logits(call, transform)
+        call = HeadCall(model, work).run(forward, **inputs)
+        _check_logits(call, transform)
+        result, output = call.result, call.output
     if isinstance(head_fn, Watched):
-        head_fn.result = call.result
-    rest = {name: value for name, value in call.output.items() if name != "logits"}
+        head_fn.result = result
+    rest = {name: value for name, value in output.items() if name != "logits"}
     as_dict = model.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
-    return call.result, type(call.output)(**rest) if as_dict else tuple(rest.values())
+    return result, type(output)(**rest) if as_dict else tuple(rest.values())
 
 
-@torch.compiler.disable
-def _prepared(
-    model: Any, forward: Callable[..., Any], findings: Findings, args: tuple[Any, ...], head_fn: Any, kwargs: Inputs
-) -> tuple[Inputs, Targets, Transform]:
-    """The model's arguments, all by name and without labels; what to score; and the model's scale and cap."""
-    names = list(inspect.signature(type(model).forward).parameters)[1:] if args else []
+def _by_name(model: Any, args: tuple[Any, ...], head_fn: Any, kwargs: Inputs) -> tuple[Inputs, Targets]:
+    """The model's arguments, all by name and without labels, and what to score."""
+    names = _parameters(model) if args else ()
     inputs = dict(**dict(zip(names[: len(args)], args, strict=True)), **kwargs)
     labels, shift_labels = inputs.pop("labels", None), inputs.pop("shift_labels", None)
     labels = labels if shift_labels is None else shift_labels
@@ -60,14 +64,25 @@ def _prepared(
         raise ValueError("head_fn needs the tokens to score; pass labels= too, with -100 where they are masked.")
     check_tensor("labels", labels)
     check_tensor("input_ids", tokens)
-    assert tokens is not None
+    return inputs, Targets(labels, shift_labels is None, function)
 
-    targets = Targets(labels, shift_labels is None, function)
+
+@torch.compiler.assume_constant_result
+def _parameters(model: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(type(model).forward).parameters)[1:]
+
+
+@torch.compiler.disable
+def _prepared(
+    model: Any, forward: Callable[..., Any], findings: Findings, inputs: Inputs, targets: Targets
+) -> tuple[Inputs, Transform]:
+    """The arguments in a form that keeps packed sequences apart, and the model's scale and cap."""
+    tokens, labels = inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"], targets.labels
     marked = inputs | targets.input_bounds()
     if findings.transform is None:
         findings.transform = find_transform(model, forward, len(tokens), tokens.device)
     if not (form := form_of(marked)):
-        return inputs, targets, findings.transform
+        return inputs, findings.transform
     form += (model.config.get_text_config()._attn_implementation,)
     if form not in findings.leaks:
         findings.leaks[form] = find_leak(model, forward, len(tokens), tokens.device, marked)
@@ -79,7 +94,7 @@ def _prepared(
                 f"{type(model).__name__} cannot keep these packed sequences apart: {findings.leaks[form]}. Give each "
                 "sequence a padded row of its own, or mark them as this family needs, with seq_idx or a 4-D mask."
             )
-    return inputs, targets, findings.transform
+    return inputs, findings.transform
 
 
 @torch.compiler.disable

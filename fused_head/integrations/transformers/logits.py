@@ -45,11 +45,14 @@ class Transform:
         return transform
 
     def explains(self, given: Tensor, logits: Tensor) -> bool:
+        return logits.shape == given.shape and bool(self.matches(given, logits).all())
+
+    def matches(self, given: Tensor, logits: Tensor) -> Tensor:
         expected = given.to(logits.device) * self.logit_scale
         if self.softcap is not None:
             expected = self.softcap * (expected / self.softcap).tanh()
         rtol = 8 * max(torch.finfo(logits.dtype).eps, 1e-7)
-        return logits.shape == given.shape and torch.allclose(logits.to(expected.dtype), expected, rtol=rtol, atol=0)
+        return torch.isclose(logits.to(expected.dtype), expected, rtol=rtol, atol=0)
 
     def onto(self, head: Head) -> Head:
         return replace(head, logit_scale=self.logit_scale, softcap=self.softcap)

@@ -37,7 +37,7 @@ def find_starts(inputs: Inputs, shape: torch.Size, labels: Tensor) -> Tensor | N
         found["attention_mask"] = blocks
     # Under a mask of the caller's, a branch may go back to the end of a shared prefix, and positions may run on.
     if positions is not None and positions.shape[-1] == shape[1]:
-        restarts = _from_positions(positions.cpu(), live, to_zero=bool(masks))
+        restarts = restarts_of(positions.cpu(), live, to_zero=bool(masks))
         found |= {"position_ids": restarts} if restarts[:, 1:].any() or not masks else {}
     if not any(each[:, 1:].any() for each in found.values()):
         return None
@@ -105,7 +105,7 @@ def _padding_mask(inputs: Inputs, shape: torch.Size) -> Tensor:
     return torch.ones(shape, dtype=torch.bool)
 
 
-def _from_positions(positions: Tensor, live: Tensor, to_zero: bool) -> Tensor:
+def restarts_of(positions: Tensor, live: Tensor, to_zero: bool) -> Tensor:
     """A jump forwards, as under context parallelism, starts no sequence, and neither does padding."""
     if positions.dim() == 3:
         # Three axes stand still or go back inside an image, but are all 0 only at a start.

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.hooks import RemovableHandle
 
+from ...utils.tracing import has_fixed_shapes
 from .interception import tied
 
 BYPASSED = "head_fn was ignored, since the model's forward was replaced after attach; call attach(model) again."
@@ -41,7 +42,8 @@ def _before(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     head_fn = kwargs.get("head_fn")
     if head_fn is None or isinstance(head_fn, Watched):
         return None
-    _put_last(module._forward_hooks)
+    if not has_fixed_shapes(None):
+        _put_last(module._forward_hooks)
     return args, kwargs | {"head_fn": Watched(head_fn)}
 
 
@@ -61,6 +63,8 @@ def _after(_module: nn.Module, _args: Any, kwargs: dict[str, Any], output: Any) 
         return None
     if not head_fn.ran:
         raise RuntimeError(BYPASSED)
+    if has_fixed_shapes(None):
+        return None
     return (_unrounded(output[0], head_fn.result), *output[1:]) if type(output) is tuple else None
 
 
