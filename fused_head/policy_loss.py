@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from .losses.prediction import prediction_for
 from .losses.registry import Objective, built_in_options, find
 from .output import LossOutput
 from .step import LogicalStep, counts_for
+from .utils.once import once
 from .utils.tracing import has_fixed_shapes, untraceable
 
 ADVICE = (
@@ -145,7 +146,7 @@ def check_call(
         )
     counts = counts_for(batch.layout, step, needs_sequences)
     if not batch.fixed:
-        return batch, cache(partial(LossInputs.of, config, batch, counts))
+        return batch, once(partial(LossInputs.of, config, batch, counts))
     if config.needs_batch:
         raise untraceable(
             "top_entropy_quantile"

@@ -17,6 +17,8 @@ KERNELS = {
         "draw_entries",
         "scores_at_ids",
         "group_peaks",
+        "group_scores",
+        "logps_at_ids",
         "divergence_rows",
     ),
 }

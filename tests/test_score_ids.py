@@ -98,7 +98,7 @@ def test_gradients_that_cancel_leave_no_dense_part(backend):
 
 
 def test_a_nearly_certain_id_that_is_not_the_target(backend):
-    case = small(torch.bfloat16, spread=1.0, bias=True)
+    case = small(torch.bfloat16, shape=(2, 32), spread=1.0, bias=True)
     case.bias[5] += 14
     check(case.but(ids=case.ids * 0), ("score_logps",), score_ids=(case.ids * 0 + 5)[..., None], backend=backend)
 

@@ -113,9 +113,9 @@ def _problem(
 
 def _real_problem(*arguments: Any) -> Problem:
     inputs, spec = _problem(*arguments)
-    copies = operand_copies(inputs, spec)
+    copies = operand_copies(inputs, spec.dtype, spec.shard)
     if inputs.teacher and spec.teacher:
-        copies += operand_copies(inputs.teacher, spec.teacher.spec)
+        copies += operand_copies(inputs.teacher, spec.teacher.spec.dtype, spec.shard)
     return Problem(inputs, spec.beside(copies))
 
 
@@ -177,7 +177,9 @@ def forward(
     with torch.cuda.device_of(hidden), torch.no_grad():
         if spec.options.grad_samples and any(spec.grads) and spec.rows:
             plan = plan_call(spec, GradPrediction())
-            kept: Any = Sparse(backend_for(inputs, spec, plan.store), plan, GradPrediction(), found).hand_over()
+            kept: Any = Kept.from_flat(
+                Sparse(backend_for(inputs, spec, plan.store), plan, GradPrediction(), found).hand_over()
+            )
         else:
             kept = _forward_pass(inputs, spec, found)
         return _results(spec, inputs.logit_multiplier, RowStats.joined(found, spec, inputs.logit_multiplier), kept)
@@ -187,7 +189,7 @@ def _forward_pass(inputs: Inputs, spec: Spec, found: dict[int, RowStats]) -> Kep
     kept = _room(spec, inputs.logit_multiplier)
     if isinstance(kept, Chunk) and _kept_rows(spec):
         backend = backend_for(inputs, spec, spec.store(ANY_GRADS))
-        state = score_chunk(backend, backend.rows, kept.values[:-8].view(spec.rows, -1))
+        state = score_chunk(backend, backend.rows_to_score, kept.values[:-8].view(spec.rows, -1))
         found[0] = state.stats
         if state.peaks is not None:
             _peaks(kept, spec).copy_(state.peaks)
@@ -196,7 +198,9 @@ def _forward_pass(inputs: Inputs, spec: Spec, found: dict[int, RowStats]) -> Kep
     else:
         plan = plan_call(replace(spec, grads=type(spec.grads)()), GradPrediction())
         backend = backend_for(inputs, spec, plan.store)
-        found |= {each.start: score_chunk(backend, backend.rows.at(each), None).stats for each in plan.forward_only}
+        found |= {
+            each.start: score_chunk(backend, backend.rows_to_score.at(each), None).stats for each in plan.forward_only
+        }
     for each in kept if isinstance(kept, Chunk) else ():
         each[-8:] = 0
     return kept
@@ -239,7 +243,7 @@ def backward(
     )
     with torch.cuda.device_of(hidden), torch.no_grad():
         if spec.options.grad_samples and spec.rows:
-            entries = Kept(Entries(*kept[:4]), Entries(*kept[4:]) if kept[4:] else None)
+            entries = Kept.from_flat(kept)
             found = sparse_gradients(backend_for(inputs, spec, spec.store(ANY_GRADS)), entries, stats, grad_outputs)
         elif _kept_rows(spec):
             chunk, arithmetic = Chunk(*kept), backend_for(inputs, spec, spec.store(ANY_GRADS))

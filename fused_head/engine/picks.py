@@ -13,10 +13,10 @@ from torch import Tensor
 from ..utils.ranks import stacked
 from .backends import Backend, ChunkState, Rows, ScoreGrad
 from .row_stats import Picks, RowStats
-from .softmax import Softmax, Stats
+from .softmax import Stats
 from .spec import Spec
 
-# The kernels floor a score of -inf near this.
+# A score of -inf is raised to this, so that it still ranks above a rank's padding.
 LOWEST = -1e20
 
 
@@ -27,13 +27,7 @@ def picks_of(backend: Backend, state: ChunkState) -> Picks:
     if backend.spec.top_size:
         parts.append(_likeliest(backend, state))
     ids, scores = parts[0] if len(parts) == 1 else (torch.cat(each, 1) for each in zip(*parts, strict=True))
-    softmax, is_target = state.truncated or state.softmax, shard.local(ids) == rows.ids[:, None]
-    scores = torch.where(is_target, softmax.target[:, None], scores.masked_fill(scores <= LOWEST / 2, -math.inf))
-    logps = _logps(scores, rows, softmax).clamp_(max=0)
-    if state.cutoff is not None:
-        logps.masked_fill_(scores < state.cutoff[:, None], -math.inf)
-    logps = torch.where(is_target, softmax.logps[:, None], logps)
-    return Picks(ids, scores, logps.masked_fill_(ids < 0, 0))
+    return Picks(ids, *backend.logps_at(state, ids, scores))
 
 
 def _likeliest(backend: Backend, state: ChunkState) -> tuple[Tensor, Tensor]:
@@ -46,13 +40,7 @@ def _likeliest(backend: Backend, state: ChunkState) -> tuple[Tensor, Tensor]:
     ids = torch.nn.functional.pad(ids + shard.start, padding)
     scores, ids = (stacked(each, shard.group).transpose(0, 1).flatten(1) for each in (scores, ids))
     scores, order = scores.topk(size)
-    return ids.gather(1, order), scores
-
-
-def _logps(scores: Tensor, rows: Rows, softmax: Softmax) -> Tensor:
-    """The exponents round as they did in the kernel's sum, so that 1 - p stays accurate for the likeliest id."""
-    exponents = (scores - softmax.base[:, None]).mul_(rows.multiplier[:, None] * math.log2(math.e))
-    return torch.add(-softmax.total.double().log()[:, None], exponents, alpha=math.log(2)).to(scores.dtype)
+    return ids.gather(1, order), scores.masked_fill_(scores <= LOWEST, -math.inf)
 
 
 class ExactEntries(NamedTuple):
@@ -102,7 +90,7 @@ def exact_entries(spec: Spec, rows: Rows, stats: RowStats, grad_outputs: Stats) 
         factor = factor + grad_outputs.entropy[:, None] * (logps.clamp(min=-1e4) + softmax.entropy[:, None])
     values = grads - logps.exp() * factor
     if grad_outputs.full_logps is not None:
-        full = -_logps(scores, rows, stats.softmax).exp()
+        full = (scores - softmax.base[:, None]).mul_(rows.multiplier[:, None]).exp_() / -stats.softmax.total[:, None]
         full = torch.where(ids == rows.ids[:, None], -stats.softmax.logps.expm1()[:, None], full)
         values += grad_outputs.full_logps[:, None] * full
     if first is not None:

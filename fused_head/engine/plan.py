@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -22,7 +21,7 @@ WIDEST_VOCAB_CHUNK = 16384
 TEACHER_CHUNK_BYTES = 9 * 2**28
 # A chunk that is only drawn from has enough work to hide its launches at this many bytes, and at least this many rows,
 # or more under truncation. From AMPLE_ROWS on, its reading of the whole weight no longer shows in the time.
-SPARSE_CHUNK_BYTES, SPARSE_ROWS, SPARSE_TRUNCATED_ROWS, AMPLE_ROWS = 2**28, 1024, 1536, 2048
+SPARSE_CHUNK_BYTES, SPARSE_ROWS, SPARSE_TRUNCATED_ROWS, AMPLE_ROWS = 2**28, 1152, 1536, 2048
 # An entry of a sparse product takes about as long as this many of a dense one.
 SPARSE_COST = 128
 MAX_ENTRIES = 2**31 - 1
@@ -55,7 +54,6 @@ def plan_call(spec: Spec, prediction: GradPrediction) -> Plan:
     sampled = spec.options.grad_samples is not None
     store, active = spec.store(prediction.other_grads), spec.rows - (0 if sampled else prediction.zero_grad_rows)
     default = default_chunk_rows(spec, store)
-    recomputation = plan_recomputation(spec.with_known_top(), prediction.other_grads)
     most = max(min(default, spec.rows), 1)
     size = _largest(Schedule.PREDICTED, spec, store, most)
     predicted = _chunks_at(prediction.cuts or range(spec.rows + 1), active, size) if prediction.predict else []
@@ -72,10 +70,14 @@ def plan_call(spec: Spec, prediction: GradPrediction) -> Plan:
         one_chunk=one_chunk,
         room_for_sums=size > 0,
         sequences_fit=bool(predicted),
-        vocab_chunks=recomputation.schedule is Schedule.RECOMPUTE_BY_VOCAB,
     )
     schedule, reason = choose_schedule(facts)
-    forward_size = _largest(Schedule.FORWARD_ONLY, spec, store, most, later=schedule is recomputation.schedule)
+    recomputation = None
+    if schedule is Schedule.RECOMPUTE_BY_VOCAB:
+        # The device idles while a call is planned, so this fact is found only when it matters.
+        recomputation = plan_recomputation(spec.with_known_top(), prediction.other_grads)
+        schedule, reason = choose_schedule(facts._replace(vocab_chunks=recomputation.schedule is schedule))
+    forward_size = _largest(Schedule.FORWARD_ONLY, spec, store, most, later=recomputation is not None)
     match schedule:
         case Schedule.SUPPORT:
             return Plan(spec, schedule, reason, store, spec.rows)
@@ -88,7 +90,7 @@ def plan_call(spec: Spec, prediction: GradPrediction) -> Plan:
         case Schedule.PREDICTED:
             chunks = predicted
         case _:
-            chunks, size = [], forward_size if schedule is Schedule.FORWARD_ONLY else recomputation.size
+            chunks, size = [], recomputation.size if recomputation else forward_size
     forward_only = even_chunks(active if chunks else 0, spec.rows, forward_size)
     return Plan(spec, schedule, reason, store, size, chunks, forward_only)
 
@@ -208,7 +210,9 @@ def _fits(schedule: Schedule, spec: Spec, store: Store, size: int, later: bool =
 
 def _largest(schedule: Schedule, spec: Spec, store: Store, most: int, later: bool = False) -> int:
     """The largest size up to `most` that fits the budget, or 0."""
-    sizes = chain([most], reversed(range(STEP, most, STEP)))
+    if _fits(schedule, spec, store, most, later):
+        return most
+    sizes = reversed(range(STEP, most, STEP))
     return next((size for size in sizes if _fits(schedule, spec, store, size, later)), 0)
 
 

@@ -7,7 +7,7 @@ logits are `logit_multiplier * z`, so the logit scale, the cap's height and the 
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from ..utils.tuples import map_tensors
 from .head import Head, LowRankHead
 from .options import EngineOptions
 from .shards import Shard
-from .spec import GradDtypes, Spec, Teacher
+from .spec import GradDtypes, Spec, Teacher, sum_dtype_of
 from .tiling import tiling_on
 
 
@@ -33,6 +33,14 @@ class Inputs(NamedTuple):
     score_ids: Tensor | None = None
     seed: Tensor | None = None  # of `grad_samples`
     teacher: "Inputs | None" = None
+
+    def flat(self) -> tuple[Tensor | None, ...]:
+        return self[:-1] if self.teacher is None else self[:-1] + self.teacher[:-1]
+
+    @classmethod
+    def from_flat(cls, tensors: Sequence[Any]) -> "Inputs":
+        size = len(cls._fields) - 1
+        return cls._make([*tensors[:size], cls(*tensors[size:]) if tensors[size:] else None])
 
     def at(self, rows: Tensor) -> "Inputs":
         """Some rows, for a backward pass."""
@@ -63,9 +71,9 @@ def prepare_problem(
     dtype, device = torch.promote_types(hidden.dtype, head.weight.dtype), hidden.device
     if dtype != torch.float64 and torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
-    if not torch.compiler.is_compiling():
+    if not (traced := torch.compiler.is_dynamo_compiling()):
         warn_of_reduced_precision(dtype, device)
-    height, sum_dtype = head.softcap or head.logit_scale, torch.promote_types(dtype, torch.float32)
+    height, sum_dtype = head.softcap or head.logit_scale, sum_dtype_of(dtype)
     if isinstance(temperature, Tensor):
         multiplier = height / temperature.to(sum_dtype)
     else:
@@ -78,10 +86,12 @@ def prepare_problem(
     ids, tracked = shard.local(ids).contiguous(), torch.is_grad_enabled()
     inputs = Inputs(hidden, weight, head.bias, frozen, ids, multiplier, support_ids, score_ids)
     needed = [tracked and each is not None and each.requires_grad for each in (hidden, weight, head.bias)]
-    spec = spec_of(inputs, dtype, head.softcap and head.logit_scale / height, needed, options, shard)
-    if not torch.compiler.is_compiling():
-        copied_bytes += operand_copies(inputs, spec)
-    return Problem(inputs, replace(spec, held_bytes=copied_bytes, logsumexp=logsumexp, top_size=top_size))
+    if not traced:
+        copied_bytes += operand_copies(inputs, dtype, shard)
+    more = dict(held_bytes=copied_bytes, logsumexp=logsumexp, top_size=top_size)
+    return Problem(
+        inputs, spec_of(inputs, dtype, head.softcap and head.logit_scale / height, needed, options, shard, **more)
+    )
 
 
 def spec_of(
@@ -91,6 +101,7 @@ def spec_of(
     needed: Sequence[bool],
     options: EngineOptions,
     shard: Shard,
+    **more: Any,
 ) -> Spec:
     """`needed` says which of the hidden states, the weight and the bias need a gradient."""
     hidden, leaves = inputs.hidden, (inputs.hidden, inputs.weight, inputs.bias)
@@ -115,14 +126,14 @@ def spec_of(
         on_gpu=hidden.is_cuda,
         tiling=tiling_on(hidden.device, dtype, int(hidden.shape[1])) if triton else None,
         options=options,
+        **more,
     )
 
 
-def operand_copies(inputs: Inputs, spec: Spec) -> int:
+def operand_copies(inputs: Inputs, dtype: torch.dtype, shard: Shard) -> int:
     """The bytes of the copies that a back end makes of the hidden states and the weight."""
-    weight = inputs.frozen_weight is not None or needs_copy(inputs.weight, spec.dtype)
-    rows = spec.rows * needs_copy(inputs.hidden, spec.dtype) + spec.shard.widest * weight
-    return rows * (spec.width + -spec.width % 8) * spec.dtype.itemsize
+    (count, width), weight = inputs.hidden.shape, inputs.frozen_weight is not None or needs_copy(inputs.weight, dtype)
+    return (count * needs_copy(inputs.hidden, dtype) + shard.widest * weight) * (width + -width % 8) * dtype.itemsize
 
 
 def with_teacher(
@@ -142,6 +153,8 @@ def needs_copy(matrix: Tensor, dtype: torch.dtype) -> bool:
 
 def warn_of_reduced_precision(dtype: torch.dtype, device: torch.device) -> None:
     """PyTorch's float32 matmuls follow a global setting, which is the user's to change and not ours."""
+    if dtype == torch.bfloat16:
+        return
     precision = (torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn).matmul.fp32_precision
     if (precision, dtype) in (("tf32", torch.float32), ("bf16", torch.float32), ("bf16", torch.float16)):
         warnings.warn(

@@ -38,7 +38,13 @@ class RowStats(NamedTuple):
         if not chunks:
             return cls.like(spec, like)
         parts = [chunks[start] for start in sorted(chunks)]
-        return parts[0] if len(parts) == 1 else map_tensors(lambda *fields: torch.cat(fields), *parts)
+        if len(parts) == 1:
+            return parts[0]
+        # One launch for the softmax, which every call has.
+        fields = [part for field in zip(*(each.softmax for each in parts), strict=True) for part in field]
+        softmax = Softmax(*torch.cat(fields).view(len(Softmax._fields), -1).unbind())
+        rest = zip(*(each[1:] for each in parts), strict=True)
+        return cls(softmax, *(map_tensors(lambda *pieces: torch.cat(pieces), *each) for each in rest))
 
     @classmethod
     def like(cls, spec: Spec, like: Tensor) -> "RowStats":

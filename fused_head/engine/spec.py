@@ -14,6 +14,10 @@ from .tiling import Tiling, cdiv
 SPARE_SLOTS = 8
 
 
+def sum_dtype_of(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype == torch.float64 else torch.float32
+
+
 class GradDtypes(NamedTuple):
     """The dtype of each gradient, or None for one that is not needed."""
 
@@ -71,7 +75,7 @@ class Spec:
 
     @property
     def sum_dtype(self) -> torch.dtype:
-        return torch.promote_types(self.dtype, torch.float32)
+        return sum_dtype_of(self.dtype)
 
     @property
     def matrix_dtype(self) -> torch.dtype:

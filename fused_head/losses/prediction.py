@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from ..engine import GradPrediction, Stats, WarnOnce
 from ..inputs import Batch
+from ..utils.once import once
 from ..utils.tuples import map_tensors
 from .config import LossConfig
 from .evaluation import evaluate
@@ -37,7 +37,7 @@ def prediction_for(
     def from_chunk(chunk: slice, stats: Stats) -> Stats:
         return _gradient(config, inputs().part(tokens_of(chunk)), stats, other_grads)
 
-    @cache
+    @once
     def policy_gradient() -> Tensor:
         zeros = batch.problem.inputs.logit_multiplier * 0
         return _gradient(replace(config, penalties=Penalties()), inputs(), Stats(zeros, zeros), frozenset()).logps

@@ -39,5 +39,5 @@ def fsdp2_distillation(unit):
     # A recomputation reads both weights in the backward pass.
     with pytest.warns(match="recomputing"):
         check("whole", 2, lambda out: out.divergence.square().mean(), lambda divergence, _: divergence.square())
-    with pytest.raises(RuntimeError, match="pass a copy of its weight"):
+    with pytest.raises(RuntimeError, match="pass a copy of them"):
         distil(student, teacher_arguments(teacher, "whole", mine), mine)

@@ -28,8 +28,11 @@ class Rows(NamedTuple):
     multiplier: Tensor
     score_ids: Tensor | None = None
     teacher: "Rows | None" = None
+    target: Tensor | None = None  # the target's score, if the back end finds that before the softmax
 
-    def at(self, rows: slice | Tensor) -> "Rows":
+    def at(self, rows: slice) -> "Rows":
+        if rows == slice(0, self.ids.shape[0]):
+            return self
         return map_tensors(lambda each: each[rows], self)
 
 
@@ -105,6 +108,11 @@ class Backend(ABC):
         inputs, teacher = self._inputs, self.teacher.rows if self.spec.teacher else None
         return Rows(self._operand(inputs.hidden), inputs.ids, inputs.logit_multiplier, inputs.score_ids, teacher)
 
+    @cached_property
+    def rows_to_score(self) -> Rows:
+        """`rows` as `forward` needs them."""
+        return self.rows._replace(teacher=self.teacher.rows_to_score) if self.spec.teacher else self.rows
+
     @property
     def seed(self) -> Tensor | None:
         return self._inputs.seed
@@ -154,6 +162,10 @@ class Backend(ABC):
     @abstractmethod
     def scores_at(self, state: ChunkState, ids: Tensor) -> Tensor:
         """The chunk's scores at (n, K) ids, or 0 outside this rank's slice. The target's own may be missing."""
+
+    @abstractmethod
+    def logps_at(self, state: ChunkState, ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """From scores at (n, K) ids of the whole vocabulary: the `scores` and the `logps` of a `Picks`."""
 
     @abstractmethod
     def best_scores(self, state: ChunkState, count: int) -> tuple[Tensor, Tensor]:

@@ -53,6 +53,14 @@ class TorchBackend(Backend):
         assert state.values is not None
         return self._gathered(state.values, ids)
 
+    def logps_at(self, state: ChunkState, ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        softmax, rows = state.truncated or state.softmax, state.rows
+        logps = (scores - softmax.base[:, None]).mul_(rows.multiplier[:, None]).sub_(softmax.total.log()[:, None])
+        if state.cutoff is not None:
+            logps.masked_fill_(scores < state.cutoff[:, None], -torch.inf)
+        logps = torch.where(self.spec.shard.local(ids) == rows.ids[:, None], softmax.logps[:, None], logps)
+        return scores, logps.masked_fill_(ids < 0, 0)
+
     def best_scores(self, state: ChunkState, count: int) -> tuple[Tensor, Tensor]:
         assert state.values is not None
         return state.values.topk(count)

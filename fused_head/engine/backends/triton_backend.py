@@ -1,12 +1,13 @@
 """The GPU back end: our matmul makes the scores and the softmax, and cuBLAS does the two backward matmuls."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..entries import Entries, Seed
 from ..kernels import cutoff, divergence, matmul, picks, rowwise, sparse
-from ..kernels.common import ABSENT
 from ..softmax import Coefficients, Softmax, Stats, coefficients
 from ..spec import Store
 from ..tiling import TOP_GROUP, Tiling, cdiv, multiprocessors
@@ -30,17 +31,24 @@ class TritonBackend(Backend):
         padded = cdiv(columns, self._tiling.columns) * self._tiling.columns
         return self.weight.new_empty(rows, padded, dtype=self.spec.stored_dtype(self.store))
 
-    def forward(self, rows: Rows, keep: Tensor | None) -> ChunkState:
-        count, (vocabulary, width) = len(rows.ids), self.weight.shape
-        if keep is None and self.store is Store.EXACT_SCORES:
-            keep = self.buffer(count, vocabulary)
-        values = None if keep is None else keep[:count]
-        target = rows.multiplier.new_empty(count)
+    @cached_property
+    def rows_to_score(self) -> Rows:
+        """One launch finds the targets' scores for all the chunks."""
+        rows, (vocabulary, width), count = self.rows, self.weight.shape, self.multiplier.shape[0]
+        target = self.multiplier.new_empty(count)
         matmul.target_scores[(cdiv(count, 64),)](
             rows.hidden, self.weight, self.bias, rows.ids, target, count, vocabulary, width, self.weight.stride(0),
             self.softcap_scale, self.capped, ROWS=64, DEPTH=self._tiling.depth, num_stages=4,
         )  # fmt: skip
-        partials = self._score(rows, slice(0, vocabulary), self.spec.shard.sum(target), values, sums=True)
+        return Rows(*rows[:4], self.teacher.rows_to_score if self.spec.teacher else None, self.spec.shard.sum(target))
+
+    def forward(self, rows: Rows, keep: Tensor | None) -> ChunkState:
+        count, vocabulary, target = rows.ids.shape[0], self.weight.shape[0], rows.target
+        assert target is not None
+        if keep is None and self.store is Store.EXACT_SCORES:
+            keep = self.buffer(count, vocabulary)
+        values = keep if keep is None or keep.shape[0] == count else keep[:count]
+        partials = self._score(rows, slice(0, vocabulary), target, values, sums=True)
         assert partials is not None
         softmax = self.spec.shard.merged(_merge(partials, rows.multiplier, target), rows.multiplier)
         state = ChunkState(rows, softmax, values, partials[:, 0])
@@ -82,26 +90,33 @@ class TritonBackend(Backend):
         )  # fmt: skip
         return found
 
+    def logps_at(self, state: ChunkState, ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        softmax, (count, size), logps = state.truncated or state.softmax, ids.shape, torch.empty_like(scores)
+        picks.logps_at_ids[(cdiv(count * size, 1024),)](
+            ids.contiguous(), scores, logps, state.rows.ids, state.rows.multiplier, softmax.target, softmax.base,
+            softmax.total, softmax.logps, state.cutoff, count, size, self.spec.shard.start, BLOCK=1024,
+        )  # fmt: skip
+        return scores, logps
+
     def best_scores(self, state: ChunkState, count: int) -> tuple[Tensor, Tensor]:
         """The best scores lie in the tiles with the best peaks, and within those in the groups with the best peaks."""
         assert state.values is not None and state.peaks is not None
-        own, vocabulary, width = state.rows.ids[:, None], len(self.weight), self._tiling.columns
-        tiles = state.peaks.T.contiguous().topk(min(count, len(state.peaks)), sorted=False).indices
-        (rows, size), groups = tiles.shape, width // TOP_GROUP
-        peaks = state.values.new_empty(rows, size * groups)
+        values, ids, vocabulary, width = state.values, state.rows.ids, self.weight.shape[0], self._tiling.columns
+        tiles = state.peaks.T.contiguous().topk(min(count, state.peaks.shape[0]), sorted=False).indices
+        (rows, size), stride = tiles.shape, values.stride(0)
+        peaks = values.new_empty(rows, size * width // TOP_GROUP)
         picks.group_peaks[(rows, cdiv(size, 16))](
-            state.values, tiles, own, peaks, size, vocabulary, state.values.stride(0), width, TOP_GROUP, TILES=16
+            values, tiles, ids, peaks, size, vocabulary, stride, width, TOP_GROUP, TILES=16
         )
-        best = peaks.topk(min(count, size * groups), sorted=False).indices
-        first = tiles.gather(1, best // groups) * width + best % groups * TOP_GROUP
-        columns = (first[:, :, None] + torch.arange(TOP_GROUP, device=own.device)).flatten(1)
-        scores = state.values.gather(1, columns).masked_fill_((columns >= vocabulary) | (columns == own), -torch.inf)
-        # The matmul leaves the target's score out.
-        target = state.softmax.target[:, None].clamp(min=ABSENT.value)
-        scores = torch.cat([scores, target.masked_fill_((own < 0) | (own >= vocabulary), -torch.inf)], 1)
+        chosen = min(count, peaks.shape[1])
+        groups, shape = peaks.topk(chosen, sorted=False).indices, (rows, chosen * TOP_GROUP + 1)
+        scores, columns = values.new_empty(shape), ids.new_empty(shape)
+        picks.group_scores[(rows, cdiv(shape[1], 512))](
+            values, tiles, groups, ids, state.softmax.target, scores, columns, size, chosen, vocabulary, stride, width,
+            TOP_GROUP, BLOCK=512,
+        )  # fmt: skip
         scores, order = scores.topk(count)
-        found = columns.gather(1, order.clamp(max=columns.shape[1] - 1))
-        return scores, torch.where(order < columns.shape[1], found, own)
+        return scores, columns.gather(1, order)
 
     def divergence(self, pair: ScorePair, weights: Tensor | None, sums: bool) -> tuple[Tensor, Tensor]:
         teacher, count, out = self.spec.teacher, len(pair.ids), pair.student.view(self.spec.dtype)
@@ -148,23 +163,30 @@ class TritonBackend(Backend):
         )
         return out
 
+    def _tiled(self, matrix: Tensor, *block: int) -> TensorDescriptor | tuple[Tensor, int]:
+        return TensorDescriptor.from_tensor(matrix, list(block)) if self._tiling.tma else (matrix, matrix.stride(0))
+
+    @cached_property
+    def _whole_weight(self) -> TensorDescriptor | tuple[Tensor, int]:
+        return self._tiled(self.weight, self._tiling.columns, self._tiling.depth)
+
     def _score(self, rows: Rows, columns: slice, base: Tensor, values: Tensor | None, sums: bool) -> Tensor | None:
         tiling, programs = self._tiling, self._tiling.programs * multiprocessors(self.weight.device)
-        count, weight = len(rows.ids), self.weight[columns]
-        vocabulary = len(weight)
+        count, vocabulary = rows.ids.shape[0], columns.stop - columns.start
+        weight, bias = self._whole_weight, self.bias
+        if vocabulary < self.weight.shape[0]:
+            weight, bias = (
+                self._tiled(self.weight[columns], tiling.columns, tiling.depth),
+                None if bias is None else bias[columns],
+            )
         partials = base.new_empty(cdiv(vocabulary, tiling.columns), 3, count) if sums else None
         store = matmul.NOTHING if values is None else STORES[self.store]
-
-        def tiled(matrix: Tensor, *block: int) -> TensorDescriptor | tuple[Tensor, int]:
-            return TensorDescriptor.from_tensor(matrix, list(block)) if tiling.tma else (matrix, matrix.stride(0))
-
         matmul.score_tiles[(programs,)](
-            tiled(rows.hidden, tiling.rows, tiling.depth),
-            tiled(weight, tiling.columns, tiling.depth),
-            None if values is None else tiled(values, tiling.rows, tiling.columns // values.itemsize),
-            None if self.bias is None else self.bias[columns],
-            rows.ids, rows.multiplier, base, partials, count, vocabulary, programs, self.softcap_scale,
-            self.capped, store.value, weight.stride(0), tiling.rows, tiling.columns, tiling.depth, tiling.band,
+            self._tiled(rows.hidden, tiling.rows, tiling.depth),
+            weight,
+            None if values is None else self._tiled(values, tiling.rows, tiling.columns // values.itemsize),
+            bias, rows.ids, rows.multiplier, base, partials, count, vocabulary, programs, self.softcap_scale,
+            self.capped, store.value, self.weight.stride(0), tiling.rows, tiling.columns, tiling.depth, tiling.band,
             num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
         return partials

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .common import dot, tanh
+from .common import ABSENT, LN2, LOG2E, dot, floored, tanh
 
 
 @triton.jit(do_not_specialize=["picks", "vocabulary"], do_not_specialize_on_alignment=["ids"])
@@ -68,3 +68,82 @@ def group_peaks(
     z = tl.load(scores + row * stride + columns, live[:, None])
     z = tl.where((columns < vocabulary) & (columns != tl.load(ids + row)), z, float("-inf"))
     tl.store(out + row * picks * GROUPS + groups, tl.max(z, 1), live)
+
+
+@triton.jit(do_not_specialize=["picks", "chosen", "vocabulary"], do_not_specialize_on_alignment=["ids", "targets"])
+def group_scores(
+    scores: tl.tensor,
+    tiles: tl.tensor,
+    groups: tl.tensor,
+    ids: tl.tensor,
+    targets: tl.tensor,
+    out: tl.tensor,
+    out_columns: tl.tensor,
+    picks: int,
+    chosen: int,
+    vocabulary: int,
+    stride: int,
+    COLUMNS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The scores and columns of a row's `chosen` `groups`, and last the target's, which the matmul left out."""
+    row, places = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    own, size = tl.load(ids + row), chosen * GROUP
+    first = tl.load(groups + row * chosen + places // GROUP, places < size, 0) * GROUP
+    columns = tl.load(tiles + row * picks + first // COLUMNS) * COLUMNS + first % COLUMNS + places % GROUP
+    z = tl.load(scores + row * stride + columns, (columns < vocabulary) & (columns != own), float("-inf"))
+    target = tl.where((own >= 0) & (own < vocabulary), floored(tl.load(targets + row)), float("-inf"))
+    at = row * (size + 1) + places
+    tl.store(out + at, tl.where(places < size, z, target), places <= size)
+    tl.store(out_columns + at, tl.where(places < size, columns, own), places <= size)
+
+
+@triton.jit(
+    do_not_specialize=["count", "picks", "start"],
+    do_not_specialize_on_alignment=[
+        "picked",
+        "ids",
+        "multipliers",
+        "targets",
+        "bases",
+        "totals",
+        "own_logps",
+        "cutoffs",
+    ],
+)
+def logps_at_ids(
+    picked: tl.tensor,
+    scores: tl.tensor,
+    out: tl.tensor,
+    ids: tl.tensor,
+    multipliers: tl.tensor,
+    targets: tl.tensor,
+    bases: tl.tensor,
+    totals: tl.tensor,
+    own_logps: tl.tensor,
+    cutoffs: tl.tensor,
+    count: int,
+    picks: int,
+    start: int,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`Backend.logps_at`. `scores` gains the target's, and has -inf again where the matmul floored it."""
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row = at // picks
+    live = row < count
+    column, z = tl.load(picked + at, live, -1), tl.load(scores + at, live, 0.0)
+    is_target = column - start == tl.load(ids + row, live, 0)
+    z = tl.where(is_target, tl.load(targets + row, live, 0.0), tl.where(z < ABSENT / 2, float("-inf"), z))
+    # The term rounds as it did in the matmul's sum, so that 1 - p stays accurate for the likeliest id.
+    u = (z - tl.load(bases + row, live, 0.0)) * (tl.load(multipliers + row, live, 1.0) * LOG2E)
+    term, total = tl.exp2(u), tl.load(totals + row, live, 1.0)
+    odds = tl.maximum(total - term, 0.0) / term
+    # log1p(odds), by undoing the rounding of 1 + odds.
+    near = tl.where(1 + odds == 1, odds, tl.log(1 + odds) * (odds / ((1 + odds) - 1)))
+    logps = tl.where(2 * term > total, -near, u * LN2 - tl.log(total))
+    if cutoffs is not None:
+        logps = tl.where(z < tl.load(cutoffs + row, live, 0.0), float("-inf"), logps)
+    logps = tl.where(is_target, tl.load(own_logps + row, live, 0.0), logps)
+    tl.store(scores + at, z, live)
+    tl.store(out + at, tl.where(column < 0, 0.0, logps), live)

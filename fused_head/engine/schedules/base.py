@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from .gradients import Gradients
 
 # The statistics of each chunk, by its first row.
 Found = dict[int, RowStats]
+Saved = Sequence[Tensor]
 
 
 class Prepared(ABC):
@@ -27,12 +27,12 @@ class Prepared(ABC):
     def __init__(self, backend: Backend, plan: Plan, prediction: GradPrediction, found: Found) -> None:
         """The forward pass over `plan.chunks`, which adds their statistics to `found`."""
 
-    def hand_over(self) -> Any:
+    def hand_over(self) -> Saved:
         """Tensors for autograd to save. A schedule that has some serves any number of backward passes."""
-        return None
+        return ()
 
     @abstractmethod
-    def backward(self, inputs: Inputs, stats: RowStats, grad_outputs: Stats, saved: Any) -> Gradients | None:
+    def backward(self, inputs: Inputs, stats: RowStats, grad_outputs: Stats, saved: Saved) -> Gradients | None:
         """The gradients, or None if what was prepared does not fit `grad_outputs`. `saved` was handed over."""
 
 
@@ -43,7 +43,7 @@ def for_each_chunk(
     buffer, found = backend.buffer(max(chunk.stop - chunk.start for chunk in chunks), len(backend.weight)), {}
     for chunk in chunks:
         known = picks and Picks(*(each[chunk] for each in picks))
-        state = score_chunk(backend, backend.rows.at(chunk), buffer, known, gradient_follows=True)
+        state = score_chunk(backend, backend.rows_to_score.at(chunk), buffer, known, gradient_follows=True)
         use(chunk, state)
         found[chunk.start] = state.stats
         del state

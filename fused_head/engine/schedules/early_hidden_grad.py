@@ -13,7 +13,7 @@ from ..prediction import GradPrediction
 from ..problem import Inputs
 from ..row_stats import RowStats
 from ..softmax import Stats
-from .base import Found, Prepared, for_each_chunk, read_later
+from .base import Found, Prepared, Saved, for_each_chunk, read_later
 from .gradients import Gradients, HeadGrad, HiddenGrad
 
 
@@ -31,7 +31,7 @@ class EarlyHiddenGrad(Prepared):
 
         found |= for_each_chunk(backend, plan.chunks, differentiate)
 
-    def backward(self, inputs: Inputs, stats: RowStats, grad_outputs: Stats, saved: None) -> Gradients | None:
+    def backward(self, inputs: Inputs, stats: RowStats, grad_outputs: Stats, saved: Saved) -> Gradients | None:
         if grad_outputs.others:
             return None
         scale, skipped = grad_outputs.logps[: self._count], grad_outputs.logps[self._count :]

@@ -32,7 +32,8 @@ class HiddenGrad:
         """The sums times one factor, or one for each row, and then zeros up to `rows`."""
         if self._sums is None:
             return None
-        (done, width), row_scale = self._sums.shape, torch.cat(self._row_scales)
+        done, width = self._sums.shape
+        row_scale = self._row_scales[0] if len(self._row_scales) == 1 else torch.cat(self._row_scales)
         in_place = (done, self._sums.dtype) == (rows, self._dtype)
         out = self._sums if in_place else self._sums.new_empty(rows, width, dtype=self._dtype)
         self._scale(self._sums, row_scale if factor is None else factor * row_scale, out[:done])

@@ -8,7 +8,7 @@ from ..problem import Inputs
 from ..row_stats import Picks, RowStats
 from ..softmax import Stats
 from ..spec import Store
-from .base import Found, Prepared
+from .base import Found, Prepared, Saved
 from .gradients import Gradients, HeadGrad, HiddenGrad
 
 
@@ -17,14 +17,16 @@ class OneChunk(Prepared):
         self._plan, self._state = plan, score_all(backend)
         found[0] = self._state.stats
 
-    def backward(self, inputs: Inputs, stats: RowStats, grad_outputs: Stats, saved: None) -> Gradients | None:
+    def backward(self, inputs: Inputs, stats: RowStats, grad_outputs: Stats, saved: Saved) -> Gradients | None:
         if self._plan.store is Store.EXPONENTIALS and grad_outputs.entropy is not None:
             return None
         return gradients_of(backend_for(inputs, self._plan.spec, self._plan.store), self._state, grad_outputs)
 
 
 def score_all(backend: Backend, picks: Picks | None = None) -> ChunkState:
-    return score_chunk(backend, backend.rows, backend.buffer(len(backend.rows.ids), len(backend.weight)), picks)
+    return score_chunk(
+        backend, backend.rows_to_score, backend.buffer(len(backend.rows.ids), len(backend.weight)), picks
+    )
 
 
 def gradients_of(backend: Backend, state: ChunkState, grad_outputs: Stats) -> Gradients:

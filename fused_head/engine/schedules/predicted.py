@@ -10,7 +10,7 @@ from ..prediction import Comparison, GradPrediction
 from ..problem import Inputs
 from ..row_stats import RowStats
 from ..softmax import Stats
-from .base import Found, Prepared, for_each_chunk, read_later
+from .base import Found, Prepared, Saved, for_each_chunk, read_later
 from .gradients import Gradients, HeadGrad, HiddenGrad
 
 
@@ -34,7 +34,7 @@ class Predicted(Prepared):
 
         found |= for_each_chunk(backend, plan.chunks, accumulate)
 
-    def backward(self, inputs: Inputs, stats: RowStats, grad_outputs: Stats, saved: None) -> Gradients | None:
+    def backward(self, inputs: Inputs, stats: RowStats, grad_outputs: Stats, saved: Saved) -> Gradients | None:
         if grad_outputs.others - self._other_grads:
             return None
         comparison = Comparison(self._predicted, grad_outputs)

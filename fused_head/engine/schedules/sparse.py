@@ -16,7 +16,7 @@ from ..prediction import GradPrediction
 from ..problem import Inputs
 from ..row_stats import RowStats
 from ..softmax import Stats, coefficients
-from .base import Found, Prepared, read_later
+from .base import Found, Prepared, Saved, read_later
 from .gradients import Gradients
 
 
@@ -24,13 +24,18 @@ class Kept(NamedTuple):
     entries: Entries  # of the softmax that the log-probs and the entropy come from
     full_entries: Entries | None  # under truncation, of the untruncated one
 
+    @classmethod
+    def from_flat(cls, tensors: Saved) -> "Kept":
+        size = len(Entries._fields)
+        return cls(Entries(*tensors[:size]), Entries(*tensors[size:]) if tensors[size:] else None)
+
 
 class Sparse(Prepared):
     def __init__(self, backend: Backend, plan: Plan, prediction: GradPrediction, found: Found) -> None:
         spec, buffer = plan.spec, backend.buffer(plan.size, len(backend.weight))
         self._plan, self._kept = plan, None
         for chunk in plan.chunks:
-            state = score_chunk(backend, backend.rows.at(chunk), buffer)
+            state = score_chunk(backend, backend.rows_to_score.at(chunk), buffer)
             if self._kept is None:
                 # The device idles until the first matmul is launched, so all else comes after it.
                 draws = [Entries.empty(backend.multiplier, spec.slots) for _ in range(spec.draws)]
@@ -44,17 +49,17 @@ class Sparse(Prepared):
             found[chunk.start] = state.stats
             del state
 
-    def hand_over(self) -> Kept | None:
+    def hand_over(self) -> Saved:
         kept, self._kept = self._kept, None
-        return kept
+        return () if kept is None else (*kept.entries, *(kept.full_entries or ()))
 
-    def backward(self, inputs: Inputs, stats: RowStats, grad_outputs: Stats, saved: Kept) -> Gradients | None:
-        exact = self._plan.schedule is Schedule.SPARSE_TOP_K
+    def backward(self, inputs: Inputs, stats: RowStats, grad_outputs: Stats, saved: Saved) -> Gradients | None:
+        exact, kept = self._plan.schedule is Schedule.SPARSE_TOP_K, Kept.from_flat(saved)
         if exact and grad_outputs.full_logps is not None and grad_outputs.full_logps.any():
             return None
-        overflowed = read_later((grad_outputs.nonzero_rows() & ~saved.entries.whole).any()) if exact else None
+        overflowed = read_later((grad_outputs.nonzero_rows() & ~kept.entries.whole).any()) if exact else None
         backend = backend_for(inputs, self._plan.spec, self._plan.store)
-        gradients = sparse_gradients(backend, saved, stats, grad_outputs)
+        gradients = sparse_gradients(backend, kept, stats, grad_outputs)
         if overflowed and overflowed():
             warnings.warn(
                 "fused_head is recomputing the logits, because many of them tie at the cutoff of top_k. The result is "
