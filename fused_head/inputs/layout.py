@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..utils.checks import check_integers, check_tensor
 from .boundaries import Boundaries, checked_bounds, segment_bounds
-from .sequences import Sequences, on_device
+from .sequences import Sequences
 
 IGNORED_ID = -100
 
@@ -161,7 +161,7 @@ class Layout:
         """Each live token's sequence, as the caller numbers them."""
         if self._sequence_order is None:
             return self.sequences.ids
-        return on_device(self._sequence_order, self.device)[self.sequences.ids]
+        return self.sequences.by_token(self._sequence_order)
 
     def _check_boundaries(self, cu_seqlens: Boundaries | None, segment_ids: Tensor | None) -> None:
         if cu_seqlens is not None and segment_ids is not None:

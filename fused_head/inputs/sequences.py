@@ -5,15 +5,16 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 
-def on_device(numbers: list[int], device: torch.device) -> Tensor:
+def on_device(numbers: list[int] | np.ndarray, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
     """Without a wait for the work that the device has in hand."""
-    pinned = torch.tensor(numbers, dtype=torch.long, device="cpu", pin_memory=device.type == "cuda")
-    return pinned.to(device, non_blocking=True)
+    values = torch.as_tensor(numbers, dtype=dtype, device="cpu")
+    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
 
 
 class Sequences:
@@ -58,14 +59,24 @@ class Sequences:
     @cached_property
     def ids(self) -> Tensor:
         """Each token's sequence."""
-        return torch.repeat_interleave(self.lengths, output_size=self.cuts[-1]) if self.counts else self.lengths
+        return self.by_token(np.arange(len(self.counts)))
 
     @cached_property
     def sizes(self) -> Tensor:
         """The length of each token's sequence."""
         if self.weights is not None:
             return self.sum(self.weights.double()).clamp(min=1)
-        return (self.lengths if self.group is None else on_device(self.totals, self.device))[self.ids]
+        return self.by_token(self.totals)
+
+    def by_token(self, numbers: list[int] | np.ndarray, dtype: torch.dtype = torch.long) -> Tensor:
+        """Each sequence's number at each of its tokens. One copy to the device is quicker than several launches."""
+        return on_device(np.repeat(numbers, self.counts), self.device, dtype)
+
+    def mean_weights(self, sequences: Any, dtype: torch.dtype) -> Tensor:
+        """Each token's weight in the mean, over that many sequences, of each sequence's own mean."""
+        if self.weights is None:
+            return self.by_token(1 / (np.maximum(self.totals, 1) * sequences), dtype)
+        return self.weighted((self.sizes.to(dtype) * sequences).reciprocal())
 
     def sum(self, values: Tensor) -> Tensor:
         """For each token, the sum of `values` over its sequence."""

@@ -13,7 +13,6 @@ from .config import LossConfig
 from .corrections import sampler_gap
 from .evaluation import Evaluation, kl_term
 from .loss_inputs import LossInputs
-from .normalizers import sequence_mean_weights
 from .penalties import ESTIMATORS, k3
 from .tokens import ratio_of
 
@@ -23,7 +22,7 @@ def metrics_of(config: LossConfig, inputs: LossInputs, sequences: Sequences, fou
     tokens = found.tokens
     weights = inputs.token_weights
     if config.normalizer.normalizer != "sequence_mean":
-        weights = sequence_mean_weights(sequences, inputs.counts, weights.dtype)
+        weights = sequences.mean_weights(inputs.counts.sequences, weights.dtype)
     if not config.basic_metrics:
         return {"new_logprobs": (tokens.logps * weights).sum()}
 

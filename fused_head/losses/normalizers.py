@@ -47,7 +47,7 @@ class Normalizer:
 
     def token_weights(self, sequences: Sequences, counts: Counts, dtype: torch.dtype) -> Tensor:
         if self.normalizer == "sequence_mean":
-            return sequence_mean_weights(sequences, counts, dtype)
+            return sequences.mean_weights(counts.sequences, dtype)
         denominator = {
             "token_mean": counts.tokens,
             "constant_length": counts.sequences * (self.max_completion_length or 1),
@@ -55,7 +55,3 @@ class Normalizer:
             "sum": 1,
         }[self.normalizer]
         return sequences.filled(1 / denominator, dtype)
-
-
-def sequence_mean_weights(sequences: Sequences, counts: Counts, dtype: torch.dtype) -> Tensor:
-    return sequences.weighted((sequences.sizes.to(dtype) * counts.sequences).reciprocal())
