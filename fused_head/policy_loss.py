@@ -17,7 +17,7 @@ from .losses.evaluation import evaluate
 from .losses.loss_inputs import LossInputs
 from .losses.metrics import metrics_of
 from .losses.prediction import prediction_for
-from .losses.registry import Objective, built_in_options, find
+from .losses.registry import BUILT_IN, Objective, built_in_options, find
 from .output import LossOutput
 from .step import LogicalStep, counts_for
 from .utils.once import once
@@ -58,6 +58,7 @@ class PolicyLoss(nn.Module):
         temperature: float | Tensor | None = None,
         support_ids: Tensor | None = None,
         score_ids: Tensor | None = None,
+        gen_score_logps: Tensor | None = None,
         loop_weights: Tensor | None = None,
         step: LogicalStep | None = None,
         extras: Mapping[str, Any] | None = None,
@@ -67,7 +68,7 @@ class PolicyLoss(nn.Module):
             hidden=hidden, head=head, token_ids=token_ids, advantages=advantages, mask=mask, old_logps=old_logps,
             ref_logps=ref_logps, gen_logps=gen_logps, rollout_weights=rollout_weights, cu_seqlens=cu_seqlens,
             segment_ids=segment_ids, sequence_group=sequence_group, support_ids=support_ids, score_ids=score_ids,
-            loop_weights=loop_weights, extras=extras or None,
+            gen_score_logps=gen_score_logps, loop_weights=loop_weights, extras=extras or None,
             temperature=self._config.general.temperature if temperature is None else temperature,
         )  # fmt: skip
         compute = compute_loss if has_fixed_shapes(hidden) else _outside_the_graph
@@ -101,7 +102,7 @@ class PolicyLoss(nn.Module):
         state = migration.policy_loss_state(state)
         options = dict(state.pop("_arguments"))
         loss_type = options.pop("loss_type")
-        objective = find(loss_type) if isinstance(loss_type, str) else Objective(**loss_type)
+        objective = BUILT_IN[loss_type] if isinstance(loss_type, str) else Objective(**loss_type)
         super().__setstate__(state)
         self._config, self._warning = LossConfig.of(objective, options, Conventions()), WarnOnce(ADVICE)
 

@@ -57,6 +57,14 @@ class Case:
         tensors = {f"{name}_logps": logps + 0.3 * self.noise(sum(name.encode())) for name in names}
         return {"advantages": signs * (0.5 + self.noise(1, (len(logps),)).abs()), **tensors}
 
+    def sampler(self, count=6):
+        """What `score_centering` takes, from a sampler whose logits are the policy's plus noise. Some ids are -1."""
+        logits = self.logits().detach()
+        logps = (logits + self.noise(6, logits.shape)).log_softmax(-1).float()
+        best, ids = logps.topk(count)
+        ids[:, ::2, -2:], best[:, ::2, -2:] = -1, 0
+        return dict(gen_logps=logps.gather(-1, self.ids[..., None])[..., 0], score_ids=ids, gen_score_logps=best)
+
 
 def make_case(dtype=torch.float32, shape=(4, 9), width=40, vocabulary=300, spread=2.5, bias=False, seed=0, **transform):
     """Targets are sampled from the softmax, and about a fifth of the positions are masked."""
@@ -114,8 +122,14 @@ def our_loss(case, kind, inputs, scale=1.0, **options):
 def dense_loss(case, dtype, kind, inputs, scale=1.0, **options):
     leaves = case.leaves(dtype)
     truncation = {name: (options | inputs).get(name) for name in TRUNCATION}
-    stats = dense.stats(case.logits(leaves), case.ids, case.mask, **truncation)
-    loss = dense.loss(kind, options, *stats, case.mask, **inputs)
+    stats, more = dense.stats(logits := case.logits(leaves), case.ids, case.mask, **truncation), {}
+    if kind == "score_centering" or "z_loss_coef" in options:
+        ids = inputs.get("score_ids", case.ids[..., None])
+        scored, _, more["logsumexp"] = dense.more_stats(logits, case.ids, case.mask, ids, 1, **truncation)
+    if kind == "score_centering":
+        sampler = (inputs[name] for name in ("gen_logps", "score_ids", "gen_score_logps"))
+        more["policy"] = dense.score_centering(options, stats[0], scored, inputs["advantages"][:, None], *sampler)
+    loss = dense.loss(kind, options, *stats, case.mask, **inputs, **more)
     return results(loss * scale, leaves, loss=loss, logps=stats[0], entropy=stats[1])
 
 

@@ -121,6 +121,13 @@ def policy_term(kind, o, logps, d, a, m, w, keep):
         p = -a * 4 / tau * torch.sigmoid(tau * (rho - 1))
     elif kind in ("reinforce", "cross_entropy"):
         p = -logps * (a if kind == "reinforce" else 1)
+    elif kind in ("dppo_tv", "dppo_kl"):
+        new, old = logps.detach().exp(), (logps - d).detach().exp().clamp(max=1)
+        b = old * (old / new).log() + (1 - old) * ((1 - old + 1e-8) / (1 - new + 1e-8)).log()
+        up, down = (new - old, old - new) if kind == "dppo_tv" else (b * (new > old), b * (new < old))
+        p = -a * rho.detach().clamp(max=o.get("delta", 20)) * logps * ~torch.where(a > 0, up > high, down > low)
+    elif kind == "dro":
+        p = -a * logps + o["dro_beta"] * d * d / 2
     elif kind == "kl_cov":
         cov = covariance(logps, a, m)
         least = cov[m > 0].topk(max(1, int(o.get("kl_cov_ratio", 2e-4) * m.sum()))).values[-1]
@@ -135,12 +142,25 @@ def policy_term(kind, o, logps, d, a, m, w, keep):
     return p * w * keep
 
 
+def score_centering(o, logps, scored, a, gen_logps, score_ids, gen_score_logps):
+    """The policy term, from the log-probs `scored` at `score_ids`."""
+
+    def within(x):
+        return ((x >= o.get("score_centering_min", 0.5)) & (x <= o.get("score_centering_max", 5))).to(x.dtype)
+
+    r = exp(logps.detach() - gen_logps)
+    pi, mu = (torch.where(score_ids >= 0, each.detach().double().exp(), 0) for each in (scored, gen_score_logps))
+    tail = (1 - pi.sum(-1, keepdim=True)) / (1 - mu.sum(-1, keepdim=True))
+    weights = (pi * (within(pi / mu) - within(tail))).to(logps.dtype)
+    return -a * (r * within(r) * logps - (weights * scored.masked_fill(pi == 0, 0)).sum(-1))
+
+
 def covariance(logps, a, m):
     return (a - a[m > 0].mean()) * (logps - logps[m > 0].mean()).detach()
 
 
 def loss(kind, o, logps, entropy, full, mask, advantages=None, old_logps=None, ref_logps=None, gen_logps=None, **more):
-    """`o` holds the options by their public names. `more` may hold rollout_weights, or the `policy` term itself."""
+    """`o` holds the options by their public names. `more`: rollout_weights, logsumexp, or the `policy` term."""
     m = mask.to(logps.dtype)
     lengths, count = m.sum(1, keepdim=True).clamp(min=1), len(m)
 
@@ -170,4 +190,7 @@ def loss(kind, o, logps, entropy, full, mask, advantages=None, old_logps=None, r
         "sequence_sum": count,
         "sum": 1,
     }[o.get("normalizer", NORMALIZER.get(kind, "token_mean"))]
-    return (each * m / denominator).sum() - o.get("entropy_coef", 0) * (entropy * keep).sum() / keep.sum().clamp(min=1)
+    total = (each * m / denominator).sum()
+    if o.get("z_loss_coef"):
+        total = total + o["z_loss_coef"] * (more["logsumexp"].square() * m).sum() / m.sum().clamp(min=1)
+    return total - o.get("entropy_coef", 0) * (entropy * keep).sum() / keep.sum().clamp(min=1)

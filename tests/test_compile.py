@@ -19,7 +19,7 @@ from .cases import DEVICE, assert_matches, dense_loss, make_case
 def drifting(tokens):
     length = tokens.sequence_sum(torch.ones_like(tokens.logps))
     drift = tokens.sequence_mean(tokens.log_ratio) * tokens.extras["confidence"]
-    return -tokens.advantages * drift.tanh() / length + 0.1 * tokens.logsumexp.square()
+    return -tokens.advantages * drift.tanh() / length + 0.1 * tokens.logsumexp.square(), {"drift": drift}
 
 
 @objective("centred")
@@ -79,6 +79,10 @@ CALLS = {
     "a user's own": (
         lambda fn, t: policy(fn, t, "old_logps", extras=dict(confidence=t["confidence"])),
         partial(PolicyLoss, "drifting"),
+    ),
+    "score_centering": (
+        lambda fn, t: policy(fn, t, "gen_logps", score_ids=t["teacher_ids"], gen_score_logps=t["teacher_logps"]),
+        partial(PolicyLoss, "score_centering", z_loss_coef=0.1),
     ),
     "a step, grad_samples": (with_step, partial(PolicyLoss, "bnpo", grad_samples=70)),
     "token_stats": (lambda _, t: stats(t, top_logps=3, temperature=0.8), dict),

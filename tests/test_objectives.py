@@ -13,8 +13,9 @@ from . import dense
 from .cases import DEVICE, assert_matches, check_loss, dense_loss, make_case, our_loss, results
 
 NEEDED = {"dr_grpo": dict(max_completion_length=12), "clip_cov": dict(clip_cov_ratio=1.0, clip_cov_lb=0.3)}
+NEEDED["dro"] = dict(dro_beta=0.7)
 KINDS = ["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "gspo", "gspo_token", "luspo", "vespo", "gmpo"]
-KINDS += ["reinforce", "clip_cov", "kl_cov"]
+KINDS += ["reinforce", "clip_cov", "kl_cov", "dppo_tv", "dppo_kl", "dro"]
 TIS = dict(truncated_importance_sampling_ratio=1.3, truncated_importance_sampling_ratio_min=0.7)
 CASE = make_case(torch.float64, shape=(6, 9), vocabulary=50)
 SINGLE = make_case(torch.float32, shape=(6, 9), vocabulary=50)
@@ -36,6 +37,14 @@ OPTIONS = [
     ("vespo", {}, dict(rollout_correction="sequence_truncate", **TIS)),
     ("clip_cov", NEEDED["clip_cov"], dict(clip_cov_lb=-1.0)),
     ("clip_cov", NEEDED["clip_cov"], dict(clip_cov_ub=0.6)),
+    *(
+        (kind, {}, change)
+        for kind in ("dppo_tv", "dppo_kl")
+        for change in (dict(epsilon_low=0.002, epsilon_high=0.2), dict(epsilon_high=0.002), dict(delta=1.1))
+    ),
+    ("dro", NEEDED["dro"], dict(dro_beta=2.0)),
+    ("grpo", {}, dict(z_loss_coef=0.1)),
+    ("gspo", dict(top_k=9), dict(z_loss_coef=0.1)),
     ("kl_cov", {}, dict(kl_cov_ratio=0.3)),
     ("kl_cov", {}, dict(ppo_kl_coef=2.0)),
     *(("grpo", {}, dict(normalizer=name)) for name in ("token_mean", "sequence_sum", "sum")),
@@ -107,13 +116,67 @@ def test_advantages_for_each_token(kind):
     check_loss(CASE, kind, CASE.rollout("old") | dict(advantages=advantages), chunk_size=10)
 
 
-@pytest.mark.parametrize("kind", ["grpo", "gspo", "vespo", "gmpo"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, NEEDED.get(kind, {})) for kind in ("grpo", "gspo", "vespo", "gmpo", "dro")),
+        ("gspo", dict(z_loss_coef=1)),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("zeros", [[0, 3], range(6)], ids=["some", "all"])
 @pytest.mark.parametrize("chunk_size", [None, 4, 18])
-def test_sequences_without_an_advantage(kind, zeros, chunk_size):
+def test_sequences_without_an_advantage(kind, options, zeros, chunk_size):
     inputs = CASE.rollout("old")
     inputs["advantages"][list(zeros)] = 0
-    check_loss(CASE, kind, inputs, chunk_size=chunk_size)
+    check_loss(CASE, kind, inputs, chunk_size=chunk_size, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [dict(score_centering_min=0.9), dict(score_centering_max=1.2), dict(top_k=4), dict(beta=0.1, z_loss_coef=0.1)],
+    ids=str,
+)
+@pytest.mark.parametrize("chunk_size", [None, 7])
+def test_score_centering(options, chunk_size):
+    inputs = CASE.rollout("ref") | CASE.sampler()
+    inputs["advantages"][2] = 0
+    plain, changed = (check_loss(CASE, "score_centering", inputs, chunk_size=chunk_size, **o) for o in ({}, options))
+    assert not torch.allclose(changed["d_weight"], plain["d_weight"], atol=1e-9)
+
+
+@pytest.mark.parametrize("grad_samples", [None, 64])
+def test_score_centering_and_the_z_loss_in_bf16(backend, grad_samples):
+    case = make_case(torch.bfloat16, shape=(3, 9), vocabulary=50)
+    options = dict(z_loss_coef=0.01, backend=backend, chunk_size=12, grad_samples=grad_samples)
+    check_loss(case, "score_centering", case.rollout() | case.sampler(), **options)
+
+
+@pytest.mark.parametrize("unscored", [-math.inf, math.nan])
+def test_an_id_without_a_sampler_s_probability_is_like_padding(unscored):
+    inputs = CASE.rollout() | CASE.sampler()
+    padding = inputs["score_ids"] < 0
+    given = dict(score_ids=inputs["score_ids"].clamp(min=0))
+    given["gen_score_logps"] = inputs["gen_score_logps"].masked_fill(padding, unscored)
+    torch.testing.assert_close(*(our_loss(CASE, "score_centering", inputs | each) for each in (given, {})))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "change", "message"),
+    [
+        *(("score_centering", {}, {name: None}, f"needs {name}") for name in CASE.sampler()),
+        ("score_centering", {}, dict(gen_score_logps=CASE.noise(0, (6, 9, 2))), "a float for each of score_ids"),
+        ("score_centering", dict(rollout_correction="token_mask"), {}, "would apply twice"),
+        ("score_centering", dict(score_centering_max=0.4), {}, "score_centering_max must be finite and at least 0.5"),
+        ("grpo", {}, dict(score_ids=None), "takes no gen_score_logps"),
+        ("dro", {}, {}, "needs the option dro_beta"),
+        ("dro", dict(dro_beta=0), {}, "dro_beta must be finite and above 0"),
+        ("grpo", dict(z_loss_coef=-1), {}, "z_loss_coef must be finite and at least 0"),
+    ],
+)
+def test_what_an_objective_lacks_or_cannot_use_is_refused(kind, options, change, message):
+    with pytest.raises(ValueError, match=message):
+        our_loss(CASE, kind, CASE.rollout() | CASE.sampler() | change, **options)
 
 
 @pytest.mark.parametrize("shape", [(6,), (6, 1), (6, 9)], ids=str)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fused_head import PolicyLoss, objective
+from fused_head.losses import registry
 
 from .cases import assert_same_bits, make_case, our_loss, results
 
@@ -75,6 +76,20 @@ def test_an_objective_s_option_that_clashes_is_refused(option):
     torch.testing.assert_close(
         our_loss(CASE, clashing, INPUTS)["loss"], 2 * our_loss(CASE, "reinforce", INPUTS)["loss"]
     )
+
+
+@pytest.mark.parametrize("name", ["dppo_tv", "dppo_kl", "dro", "score_centering"])
+def test_a_user_s_objective_keeps_names_that_release_0_1_0_left_free(name, monkeypatch):
+    monkeypatch.setattr(registry, "_OBJECTIVES", dict(registry._OBJECTIVES))
+    stored = pickle.dumps(PolicyLoss("dppo_tv"))
+
+    @objective(name)
+    def own(tokens, z_loss_coef=1.0, grad_samples=1):
+        return -z_loss_coef * grad_samples * tokens.advantages * tokens.logps
+
+    loss_fn = PolicyLoss(name, z_loss_coef=2.0, grad_samples=3)
+    torch.testing.assert_close(run(loss_fn)["d_weight"], 6 * run(PolicyLoss("reinforce"))["d_weight"])
+    assert (loss_fn.grad_samples, pickle.loads(stored).delta) == (3, 20)
 
 
 @pytest.mark.parametrize("loss_type", ["dapo", "clashing", clashing], ids=["built in", "by name", "itself"])

@@ -45,6 +45,10 @@ def matmuls(backend, monkeypatch):
         ("gspo", ("old",), dict(epsilon_low=9, epsilon_high=9), 3),
         ("gspo", (), dict(chunk_size=5), 3),
         ("gspo", ("old",), dict(chunk_size=5, epsilon_low=9, epsilon_high=9), 4),
+        *((kind, ("old",), dict(epsilon_low=0.01), 3) for kind in ("dppo_tv", "dppo_kl")),
+        ("dro", ("old",), dict(dro_beta=0.5), 3),
+        ("score_centering", (), {}, 3),
+        ("grpo", ("old",), dict(z_loss_coef=0.1), 3),
         ("kl_cov", ("old",), {}, 4),
         ("kl_cov", ("old",), dict(chunk_size=None), 3),
         ("kl_cov", ("old",), dict(frozen="weight"), 2),
@@ -59,7 +63,7 @@ def test_matmuls_for_each_live_token(backend, matmuls, kind, given, options, cou
     mask, frozen = torch.arange(12, device=DEVICE).expand(4, 12) % 3 > 0, options.pop("frozen", None)
     hidden = case.hidden.requires_grad_(frozen in (None, "weight"))
     weight = case.weight.requires_grad_(frozen in (None, "hidden"))
-    inputs = case.but(mask=mask).rollout(*given)
+    inputs = case.but(mask=mask).rollout(*given) | (case.sampler() if kind == "score_centering" else {})
     if options.pop("zeros", False):
         inputs["advantages"][::2] = 0
     loss = PolicyLoss(kind, backend=backend, **options)(hidden, weight, case.ids, mask=mask, **inputs).loss

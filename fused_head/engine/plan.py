@@ -57,8 +57,10 @@ def plan_call(spec: Spec, prediction: GradPrediction) -> Plan:
     most = max(min(default, spec.rows), 1)
     size = _largest(Schedule.PREDICTED, spec, store, most)
     predicted = _chunks_at(prediction.cuts or range(spec.rows + 1), active, size) if prediction.predict else []
-    one_chunk = active <= (default + _joined_rows(spec, store, default) if predicted else default)
-    one_chunk = one_chunk and _fits(Schedule.ONE_CHUNK, spec, store, active)
+    # ONE_CHUNK waits for the real gradient, and so keeps the rows that are expected to have none too.
+    kept = spec.rows if prediction.other_grads else active
+    one_chunk = kept <= (default + _joined_rows(spec, store, default) if predicted else default)
+    one_chunk = one_chunk and _fits(Schedule.ONE_CHUNK, spec, store, kept)
     facts = Facts(
         support=spec.support_size > 0,
         gradient=any(spec.grads) and active > 0,
@@ -85,13 +87,13 @@ def plan_call(spec: Spec, prediction: GradPrediction) -> Plan:
             size = _largest(schedule, spec, store, _sparse_chunk_rows(spec, store))
             return Plan(spec, schedule, reason, store, size, even_chunks(0, spec.rows, size))
         case Schedule.ONE_CHUNK | Schedule.EARLY_HIDDEN_GRAD:
-            size = active if one_chunk else size
-            chunks = even_chunks(0, active, size)
+            size = kept if one_chunk else size
+            chunks = even_chunks(0, kept, size)
         case Schedule.PREDICTED:
             chunks = predicted
         case _:
             chunks, size = [], recomputation.size if recomputation else forward_size
-    forward_only = even_chunks(active if chunks else 0, spec.rows, forward_size)
+    forward_only = even_chunks(chunks[-1].stop if chunks else 0, spec.rows, forward_size)
     return Plan(spec, schedule, reason, store, size, chunks, forward_only)
 
 

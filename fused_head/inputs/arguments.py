@@ -33,6 +33,7 @@ class Arguments:
     old_logps: Tensor | None = None
     ref_logps: Tensor | None = None
     gen_logps: Tensor | None = None
+    gen_score_logps: Tensor | None = None
     rollout_weights: Tensor | None = None
     loop_weights: Tensor | None = None
     extras: Mapping[str, Any] | None = None

@@ -49,7 +49,7 @@ class Batch:
         hidden, head = arguments.hidden, as_head(arguments.head)
         check_shapes(hidden, head.weight, arguments.token_ids, looped)
         self.arguments, self.head, self.loops = arguments, head, hidden.shape[0] if looped else 1
-        self.fixed = has_fixed_shapes(hidden)
+        self.fixed, self._score_name = has_fixed_shapes(hidden), score_name
         if self.fixed:
             self.layout: Layout = self._fixed_layout(looped)
         else:
@@ -127,6 +127,18 @@ class Batch:
         layout, values = self.layout, values.detach()
         return (layout.flatten_per_token(values) if name in PER_TOKEN else layout.flatten(name, values)).to(dtype)
 
+    def logps_at_ids(self, name: str) -> Tensor:
+        """The argument `name`, another model's log-probs at the scored ids: (n, K), in float64, -inf at padding."""
+        given, ids = getattr(self.arguments, name), self.problem.inputs.score_ids
+        assert ids is not None
+        logps = self.layout.flatten_vectors(name, given)
+        if logps is None or logps.shape != ids.shape or not given.is_floating_point():
+            raise ValueError(
+                f"{name} is {given.dtype} of shape {tuple(given.shape)}; pass a float for each of {self._score_name}, "
+                f"which has shape {tuple(getattr(self.arguments, self._score_name).shape)}."
+            )
+        return logps.detach().double().masked_fill(ids < 0, -torch.inf)
+
     def _fixed_layout(self, looped: bool) -> FixedLayout:
         given = self.arguments
         for what, used in (
@@ -192,6 +204,8 @@ class Batch:
                     f"({self.loops},), or {(*layout.shape, self.loops)} for each token."
                 )
             tensors["loop_weights"] = weights.to(self.problem.spec.sum_dtype)
+        if self.arguments.gen_score_logps is not None:
+            tensors["gen_score_logps"] = self.logps_at_ids("gen_score_logps")
         return tensors, constants
 
 

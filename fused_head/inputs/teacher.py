@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from ..engine import Head, Problem, Shard, prepare_problem
-from ..utils.checks import check_tensor
 from .arguments import check_shapes
 from .batch import Batch
 from .modules import as_head
@@ -59,16 +58,9 @@ def _check_vocabularies(student: Head, teacher: Head, shard: Shard) -> None:
 
 def teacher_logps(batch: Batch, normalised: bool) -> Tensor:
     """The live tokens' (n, K) log-probs at `teacher_ids`, in float64, with -inf where those are padding."""
-    given, ids = batch.arguments.teacher_logps, batch.problem.inputs.score_ids
-    assert given is not None and ids is not None and batch.arguments.teacher_ids is not None
-    check_tensor("teacher_logps", given, ids.device)
-    logps = batch.layout.flatten_vectors("teacher_logps", given.detach())
-    if logps is None or logps.shape != ids.shape or not given.is_floating_point():
-        raise ValueError(
-            f"teacher_logps is {given.dtype} of shape {tuple(given.shape)}; pass a float for each of teacher_ids, "
-            f"which has shape {tuple(batch.arguments.teacher_ids.shape)}."
-        )
-    logps, ranked = logps.double().masked_fill(ids < 0, -torch.inf), ids.sort().values
+    logps, ids = batch.logps_at_ids("teacher_logps"), batch.problem.inputs.score_ids
+    assert ids is not None
+    ranked = ids.sort().values
     repeats = ((ranked[:, 1:] == ranked[:, :-1]) & (ranked[:, 1:] >= 0)).any(1)
     batch.layout.refuse(
         repeats, "teacher_ids repeats an id at a live position, which would count it twice; pad with -1."

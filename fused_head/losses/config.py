@@ -52,6 +52,13 @@ PARTS: dict[str, Any] = dict(
 )
 # The part that takes each option.
 PART_OF = {each.name: name for name, part in PARTS.items() for each in fields(part)}
+# Options that came after release 0.1.0. A user's objective may have had such a name first, and keeps it.
+NEWER = ("grad_samples", "z_loss_coef")
+
+
+def part_of(option: str, objective: Objective) -> str | None:
+    """None for an option of the objective's."""
+    return None if option in NEWER and option in objective.options else PART_OF.get(option)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +78,7 @@ class LossConfig:
     def of(cls, objective: Objective, options: Mapping[str, Any], conventions: Conventions) -> "LossConfig":
         name = f'loss_type="{objective.name}"'
         for option in options:
-            if option in PART_OF and option in objective.options:
+            if part_of(option, objective) and option in objective.options:
                 raise ValueError(
                     f'"{option}" is an option of the objective "{objective.name}", and also one of PolicyLoss itself; '
                     "rename the objective's."
@@ -82,7 +89,7 @@ class LossConfig:
         given = {"normalizer": objective.normalizer, "importance_sampling_level": objective.levels[0], **options}
 
         def options_of(part: str | None) -> dict[str, Any]:
-            return {option: value for option, value in given.items() if PART_OF.get(option) == part}
+            return {option: value for option, value in given.items() if part_of(option, objective) == part}
 
         parts = {part: make(**options_of(part)) for part, make in PARTS.items()}
         formula = objective.configured(options_of(None))
@@ -93,6 +100,11 @@ class LossConfig:
             raise ValueError(
                 f"off_policy_mask_threshold drops tokens by their advantages, which {name} does not take; leave it out."
             )
+        if config.correction.mode and objective.takes_sampler:
+            raise ValueError(
+                f"{name} has its own ratio against the sampler, which a rollout correction would apply twice; leave "
+                "out rollout_correction and force_on_policy_tis."
+            )
         if not conventions.any_bounds:
             check_number("beta", config.penalties.beta, least=0)
             if objective.built_in and hasattr(formula, "check_bounds"):
@@ -101,8 +113,8 @@ class LossConfig:
 
     def value_of(self, option: str) -> Any:
         """An option's value or default, or MISSING if this loss has no such option."""
-        if option in PART_OF:
-            return getattr(getattr(self, PART_OF[option]), option)
+        if part := part_of(option, self.objective):
+            return getattr(getattr(self, part), option)
         if option in self.objective.options:
             return self.options.get(option, self.objective.options[option].default)
         return self.objective.name if option == "loss_type" else MISSING
@@ -113,14 +125,17 @@ class LossConfig:
         needed = {
             "advantages": objective.takes_advantages and objective.built_in and name,
             "ref_logps": self.penalties.beta != 0 and "A beta other than 0",
-            "gen_logps": self.correction.mode and "A rollout correction",
+            "gen_logps": (objective.takes_sampler and name) or (self.correction.mode and "A rollout correction"),
+            "score_ids": objective.takes_sampler and name,
+            "gen_score_logps": objective.takes_sampler and name,
         }
         unused = {
             "advantages": not objective.takes_advantages and name,
             "old_logps": self.correction.force_on_policy_tis and "force_on_policy_tis=True",
             "loop_weights": not objective.takes_loops and name,
             "extras": objective.built_in and name,
-            "score_ids": objective.built_in and name,
+            "score_ids": objective.built_in and not objective.takes_sampler and name,
+            "gen_score_logps": not objective.takes_sampler and name,
             "sequence_group": self.needs_batch and "A rule over the whole batch",
         }
         for argument, reason in needed.items():
@@ -155,10 +170,10 @@ class LossConfig:
     @property
     def reads_logsumexp(self) -> bool:
         """A user's objective does not say whether it does."""
-        return not self.objective.built_in
+        return not self.objective.built_in or self.penalties.z_loss_coef != 0
 
     @property
     def skips_zero_advantages(self) -> bool:
         """Whether a sequence without any advantage has no gradient."""
-        plain = self.objective.built_in and self.objective.takes_advantages and not self.needs_batch
-        return plain and not self.penalties.beta and not self.entropy_gradient
+        plain = self.objective.built_in and self.objective.needs_advantage and not self.needs_batch
+        return plain and not (self.penalties.beta or self.entropy_gradient or self.penalties.z_loss_coef)

@@ -1,8 +1,7 @@
 """The loss: an objective's term for each token, with everything that the options put round it."""
 
-from collections.abc import Mapping
-from dataclasses import fields, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from ..engine import Stats
 from .config import LossConfig
 from .loss_inputs import LossInputs
 from .tokens import Tokens, ratio_of
+from .user_objectives import Terms, call_objective
 
 
 class Evaluation(NamedTuple):
@@ -22,6 +22,7 @@ class Evaluation(NamedTuple):
     full_logps: Tensor
     correction: Tensor | None
     kl: Tensor | None
+    own_metrics: dict[str, Tensor]  # by token, from a user's objective
 
 
 def evaluate(config: LossConfig, inputs: LossInputs, stats: Stats, with_policy_term: bool = True) -> Evaluation:
@@ -36,6 +37,8 @@ def evaluate(config: LossConfig, inputs: LossInputs, stats: Stats, with_policy_t
     extras = {**inputs.constants, **inputs.extras}
     if config.objective.takes_loops:
         extras["loop_logps"] = stats.logps.view(-1, inputs.loops)
+    if config.objective.takes_sampler:
+        extras["gen_logps"] = inputs.gen_logps
     tokens = Tokens(
         logps, entropy, log_ratio, ratio, extras, inputs.advantages, inputs.sequences, last.score_logps, last.logsumexp
     )
@@ -46,9 +49,9 @@ def evaluate(config: LossConfig, inputs: LossInputs, stats: Stats, with_policy_t
             zero = config.conventions.unscored_weight_is_zero
             correction = config.correction.weights(old_logps, inputs.gen_logps, inputs.sequences, unscored_is_zero=zero)
         selected = config.selection.high_entropy(entropy) if config.selection.by_entropy else None
-        each = _policy_term(config, inputs, tokens, old_logps, correction, selected)
+        each, own_metrics = _policy_term(config, inputs, tokens, old_logps, correction, selected)
     else:
-        each = 0 * logps
+        each, own_metrics = 0 * logps, {}
     if config.penalties.beta and inputs.ref_logps is not None:
         kl = kl_term(config, tokens, full_logps, inputs.ref_logps)
         each = each.add(kl, alpha=config.penalties.beta)
@@ -59,7 +62,10 @@ def evaluate(config: LossConfig, inputs: LossInputs, stats: Stats, with_policy_t
         weighted = entropy if inputs.fractional_mask is None else entropy * inputs.fractional_mask
         bonus = config.penalties.entropy_coef / inputs.counts.tokens * _entropy_sum(weighted, selected)
         loss = loss - bonus.to(loss.dtype)
-    return Evaluation(loss, tokens, old_logps, full_logps, correction, kl)
+    if config.penalties.z_loss_coef:
+        z_loss = config.penalties.z_loss_coef / inputs.counts.tokens * tokens.logsumexp.square().sum()
+        loss = loss + z_loss.to(loss.dtype)
+    return Evaluation(loss, tokens, old_logps, full_logps, correction, kl, own_metrics)
 
 
 def kl_term(config: LossConfig, tokens: Tokens, full_logps: Tensor, ref_logps: Tensor) -> Tensor:
@@ -79,7 +85,7 @@ def _policy_term(
     old_logps: Tensor,
     correction: Tensor | None,
     selected: Tensor | None,
-) -> Tensor:
+) -> Terms:
     weights = inputs.rollout_weights
     if correction is not None:
         weights = correction if weights is None else correction * weights
@@ -92,48 +98,11 @@ def _policy_term(
         )
     if applied := {name: factors.pop(name) for name in config.objective.applies if name in factors}:
         tokens = replace(tokens, extras={**tokens.extras, **applied})
-    term = config.formula(tokens) if config.objective.built_in else _users_term(config, tokens)
-    if inputs.live is not None and not config.objective.built_in:
-        term = term * _nan_where_it_reads_masked_tokens(config, tokens, inputs.live)
+    built_in = config.objective.built_in
+    term, own_metrics = Terms(config.formula(tokens), {}) if built_in else call_objective(config, tokens, inputs.live)
     for factor in factors.values():
         term = term * factor
-    return term
-
-
-@torch.no_grad()
-def _nan_where_it_reads_masked_tokens(config: LossConfig, tokens: Tokens, live: Tensor) -> Tensor:
-    """1 elsewhere. An objective that takes a mean over the batch, without saying so, would count the masked ones in."""
-
-    def marked(values: Any) -> Any:
-        is_vector = isinstance(values, Tensor) and values.dim() > 0 and values.is_floating_point()
-        return values.where(live[(..., *[None] * (values.dim() - 1))], torch.nan) if is_vector else values
-
-    values = {each.name: marked(getattr(tokens, each.name)) for each in fields(tokens)}
-    values["extras"] = {name: marked(each) for name, each in tokens.extras.items()}
-    return torch.where(_users_term(config, Tokens(**values)).isnan() & live, torch.nan, 1.0)
-
-
-def _users_term(config: LossConfig, tokens: Tokens) -> Tensor:
-    """A user's formula runs more than once, so it gets copies, which it may edit in place."""
-
-    def copies(values: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: each.clone() for name, each in values.items() if isinstance(each, Tensor) and each.dim()}
-
-    result = config.formula(
-        replace(
-            tokens,
-            **copies({each.name: getattr(tokens, each.name) for each in fields(tokens)}),
-            extras={**tokens.extras, **copies(tokens.extras)},
-        )
-    )
-    if not isinstance(result, Tensor) or result.shape != tokens.logps.shape:
-        found = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
-        raise ValueError(
-            f'The objective "{config.objective.name}" returned {found}; return each token\'s loss, in the shape of '
-            "tokens.logps, and leave the sum to the normalizer."
-        )
-    # A constant, such as zeros for tokens without an advantage, still has a gradient.
-    return result if result.requires_grad else result + 0 * tokens.logps
+    return Terms(term, own_metrics)
 
 
 def _entropy_sum(entropy: Tensor, selected: Tensor | None) -> Tensor:

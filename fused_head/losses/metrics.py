@@ -14,7 +14,7 @@ from .corrections import sampler_gap
 from .evaluation import Evaluation, kl_term
 from .loss_inputs import LossInputs
 from .penalties import ESTIMATORS, k3
-from .tokens import ratio_of
+from .tokens import Tokens, ratio_of
 
 
 @torch.no_grad()
@@ -23,13 +23,14 @@ def metrics_of(config: LossConfig, inputs: LossInputs, sequences: Sequences, fou
     weights = inputs.token_weights
     if config.normalizer.normalizer != "sequence_mean":
         weights = sequences.mean_weights(inputs.counts.sequences, weights.dtype)
+    token_weight = (1 if inputs.fractional_mask is None else inputs.fractional_mask.double()) / inputs.counts.tokens
     if not config.basic_metrics:
-        return {"new_logprobs": (tokens.logps * weights).sum()}
+        own = _weighted_sums((found.own_metrics, token_weight)) if found.own_metrics else {}
+        return {"new_logprobs": (tokens.logps * weights).sum(), **own}
 
     ratio = tokens.ratio
     advantages = torch.zeros_like(ratio) if inputs.advantages is None else inputs.advantages
-    low, high = getattr(config.formula, "clip_range", (0, math.inf))
-    beyond = (ratio - ratio.clamp(low, high)).sign()
+    beyond = _beyond(config, tokens)
     by_sequence = config.level == "sequence"
     sequence_means = {
         "new_logprobs": tokens.logps,
@@ -40,7 +41,7 @@ def metrics_of(config: LossConfig, inputs: LossInputs, sequences: Sequences, fou
         "clipped_ratio_fraction": beyond.abs(),
         "advantage": advantages,
     }
-    token_means = {"clip_ratio": (beyond * advantages.sign()).relu()}
+    token_means = {"clip_ratio": (beyond * advantages.sign()).relu(), **found.own_metrics}
     if inputs.ref_logps is not None:
         token_means["kl"] = (
             kl_term(config, tokens, found.full_logps, inputs.ref_logps) if found.kl is None else found.kl
@@ -52,7 +53,6 @@ def metrics_of(config: LossConfig, inputs: LossInputs, sequences: Sequences, fou
         means["sampling_importance_ratio"] = ratio_of(gap) if found.correction is None else found.correction
     sums = {"ratio_new_old_sum": ratio, "ratio_new_old_squared_sum": ratio.square()}
 
-    mask = 1 if inputs.fractional_mask is None else inputs.fractional_mask.double()
     # The infinities are what an empty batch reports, and what merging ignores.
     if sequences.live is None:
         least, most = advantages.aminmax() if len(advantages) else weights.new_tensor([math.inf, -math.inf])
@@ -64,7 +64,7 @@ def metrics_of(config: LossConfig, inputs: LossInputs, sequences: Sequences, fou
     metrics = {
         **_weighted_sums(
             (sequence_means, weights),
-            (token_means, mask / inputs.counts.tokens),
+            (token_means, token_weight),
             (sums, weights * inputs.counts.sequences if by_sequence else sequences.live),
         ),
         "max_advantage": most,
@@ -78,6 +78,13 @@ def metrics_of(config: LossConfig, inputs: LossInputs, sequences: Sequences, fou
 
 def scalar(count: float | Tensor, like: Tensor) -> Tensor:
     return count.to(like.dtype) if isinstance(count, Tensor) else like.new_full((), count)
+
+
+def _beyond(config: LossConfig, tokens: Tokens) -> Tensor:
+    """1 for a token above the objective's bounds, -1 for one below them, and otherwise 0."""
+    if config.objective.built_in and hasattr(config.formula, "beyond"):
+        return config.formula.beyond(tokens)
+    return (tokens.ratio - tokens.ratio.clamp(*getattr(config.formula, "clip_range", (0, math.inf)))).sign()
 
 
 def _mismatch(gap: Tensor, estimator: str) -> dict[str, Tensor]:

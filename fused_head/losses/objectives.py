@@ -1,4 +1,7 @@
-"""The built-in objectives: each is its options and each token's loss. `clip_range` feeds the clip metrics."""
+"""The built-in objectives: each is its options and each token's loss.
+
+`clip_range`, or else `beyond`, feeds the clip metrics.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..utils.checks import check_bound, check_number
+from .corrections import sampler_gap
 from .registry import register
 from .tokens import LOG_RATIO_LIMIT, Tokens, ratio_of
 
@@ -172,12 +176,93 @@ class Gmpo(Clipped):
         return -tokens.advantages * ratio_of(mean)
 
 
+@built_in("dppo_tv", "token_mean", levels=TOKEN_LEVEL, reserved=False)
+@dataclass(frozen=True)
+class DppoTv(Clipped):
+    """Drops a token whose probability has moved too far, where PPO goes by its ratio (arXiv:2602.04879)."""
+
+    delta: float = 20.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_bound("delta", self.delta, above=0)
+
+    def divergence(self, logps: Tensor, old_logps: Tensor) -> Tensor:
+        return (logps.exp() - old_logps.exp()).abs()
+
+    def beyond(self, tokens: Tokens) -> Tensor:
+        logps, log_ratio = tokens.logps.detach(), tokens.log_ratio.detach()
+        bound = _choose(log_ratio > 0, self.high, self.epsilon_low, tokens)
+        return log_ratio.sign() * (self.divergence(logps, (logps - log_ratio).clamp(max=0)) > bound)
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        kept = self.beyond(tokens) * tokens.advantages <= 0
+        return -tokens.advantages * tokens.ratio.detach().clamp(max=self.delta) * kept * tokens.logps
+
+
+@built_in("dppo_kl", "token_mean", levels=TOKEN_LEVEL, reserved=False)
+@dataclass(frozen=True)
+class DppoKl(DppoTv):
+    """The same, by the KL between the old and the new policy's odds of that one token."""
+
+    def divergence(self, logps: Tensor, old_logps: Tensor) -> Tensor:
+        rest, old_rest = -logps.expm1(), -old_logps.expm1()
+        return old_logps.exp() * (old_logps - logps) + old_rest * ((old_rest + 1e-8) / (rest + 1e-8)).log()
+
+
+@built_in("dro", "token_mean", levels=TOKEN_LEVEL, reserved=False, needs_advantage=False)
+@dataclass(frozen=True)
+class Dro:
+    """REINFORCE with a quadratic penalty on the log-ratio."""
+
+    dro_beta: float
+
+    def __post_init__(self) -> None:
+        check_number("dro_beta", self.dro_beta, above=0)
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        return self.dro_beta / 2 * tokens.log_ratio.square() - tokens.advantages * tokens.logps
+
+
+@built_in("score_centering", "token_mean", levels=TOKEN_LEVEL, reserved=False, takes_sampler=True)
+@dataclass(frozen=True)
+class ScoreCentering:
+    """Masked importance sampling, less its score's mean under the sampler's top K and tail (arXiv:2609.20807)."""
+
+    score_centering_min: float = 0.5
+    score_centering_max: float = 5.0
+
+    def __post_init__(self) -> None:
+        check_number("score_centering_min", self.score_centering_min, least=0)
+        check_bound("score_centering_max", self.score_centering_max, least=self.score_centering_min)
+
+    def bounded(self, ratio: Tensor) -> Tensor:
+        return ratio.clamp(self.score_centering_min, self.score_centering_max)
+
+    def ratio(self, tokens: Tokens) -> Tensor:
+        return ratio_of(sampler_gap(tokens.logps.detach(), tokens.extras["gen_logps"]))
+
+    def beyond(self, tokens: Tokens) -> Tensor:
+        return ((ratio := self.ratio(tokens)) - self.bounded(ratio)).sign()
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        # The tails are small differences, so these are float64. An id that the sampler cannot draw, or did not score,
+        # is part of the tail.
+        sampler = tokens.extras["gen_score_logps"].exp().nan_to_num(0)
+        policy = tokens.score_logps.detach().double().exp() * sampler.sign()
+        tails = (1 - policy.sum(1, True)).clamp(min=0) / (1 - sampler.sum(1, True)).clamp(min=1e-300)
+        ratio, ratios = self.ratio(tokens), policy / sampler
+        residual = policy * (self.bounded(ratios) == ratios) - policy * (self.bounded(tails) == tails)
+        mean = (residual.to(ratio.dtype) * tokens.score_logps.masked_fill(policy == 0, 0)).sum(1)
+        return -tokens.advantages * (ratio * (self.bounded(ratio) == ratio) * tokens.logps - mean)
+
+
 @built_in("reinforce", "token_mean", levels=TOKEN_LEVEL)
 def reinforce(tokens: Tokens) -> Tensor:
     return -tokens.advantages * tokens.logps
 
 
-@built_in("cross_entropy", "token_mean", levels=TOKEN_LEVEL, takes_advantages=False)
+@built_in("cross_entropy", "token_mean", levels=TOKEN_LEVEL, takes_advantages=False, needs_advantage=False)
 def cross_entropy(tokens: Tokens) -> Tensor:
     return -tokens.logps
 

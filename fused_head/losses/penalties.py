@@ -1,4 +1,4 @@
-"""The KL penalty and the entropy bonus."""
+"""The KL penalty, the entropy bonus and the z-loss."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,12 +38,14 @@ class Penalties:
     kl_estimator: str = "k3"
     use_bias_correction_kl: bool = True
     entropy_coef: float = 0.0
+    z_loss_coef: float = 0.0
 
     def __post_init__(self) -> None:
         check_number("beta", self.beta)
         check_choice("kl_estimator", self.kl_estimator, ESTIMATORS)
         check_flag("use_bias_correction_kl", self.use_bias_correction_kl)
         check_number("entropy_coef", self.entropy_coef)
+        check_number("z_loss_coef", self.z_loss_coef, least=0)
 
     def kl(self, logps: Tensor, ref_logps: Tensor, ratio: Tensor) -> Tensor:
         estimate = ESTIMATORS[self.kl_estimator](ref_logps - logps)

@@ -23,6 +23,7 @@ def prediction_for(
         entropy=config.entropy_gradient,
         full_logps=batch.truncated and config.penalties.beta != 0,
         score_logps=batch.arguments.score_ids is not None,
+        logsumexp=config.penalties.z_loss_coef != 0,
     )
     other_grads = frozenset(name for name, each in expected.items() if each)
     sequences, loops = batch.layout.sequences, batch.loops

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
-from torch import Tensor
-
 from ..utils.checks import check_choice, check_flag
 from .normalizers import NORMALIZERS
 from .tokens import Tokens
 
-Formula = Callable[[Tokens], Tensor]
+Formula = Callable[[Tokens], Any]
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 
@@ -25,15 +23,21 @@ class Objective:
     normalizer: str
     needs: str = "token"
     entropy_gradient: bool = False
-    # A built-in objective edits nothing in place, has no gradient where it has no advantage, and on policy has a
-    # gradient that does not depend on the log-probs.
+    # A built-in objective edits nothing in place. Without `gen_logps`, on policy, its gradient does not depend on the
+    # log-probs.
     built_in: bool = False
+    # Whether it has no gradient where it has no advantage.
+    needs_advantage: bool = True
+    # False for a name that came after release 0.1.0, which a user's objective may have had first.
+    reserved: bool = True
     # The importance sampling levels that it takes, with its default first.
     levels: tuple[str, ...] = ("token", "sequence")
     # Whether its normaliser counts one micro-batch, even in a step.
     local: bool = False
     takes_advantages: bool = True
     takes_loops: bool = False
+    # Whether it finds `gen_logps` and `gen_score_logps` in `extras`, and corrects for the sampler itself.
+    takes_sampler: bool = False
     # The factors that it finds in `extras` and applies itself, in place of a product with its result.
     applies: tuple[str, ...] = ()
 
@@ -54,6 +58,7 @@ class Objective:
         return make(**options)
 
 
+BUILT_IN: dict[str, Objective] = {}
 _OBJECTIVES: dict[str, Objective] = {}
 
 
@@ -61,11 +66,13 @@ def register(name: str, normalizer: str, *, built_in: bool, **traits: Any) -> Ca
     def decorate(definition: Definition) -> Definition:
         earlier = _OBJECTIVES.get(name)
         # A notebook cell may run again, so a module can redefine its own objective.
-        if earlier is not None and earlier.definition.__module__ != definition.__module__:
+        if earlier is not None and earlier.reserved and earlier.definition.__module__ != definition.__module__:
             raise ValueError(
                 f'The name "{name}" is taken by an objective of {earlier.definition.__module__}; pick another.'
             )
         _OBJECTIVES[name] = Objective(name, definition, normalizer, built_in=built_in, **traits)
+        if built_in:
+            BUILT_IN[name] = _OBJECTIVES[name]
         return definition
 
     return decorate
@@ -75,6 +82,8 @@ def objective(
     name: str, *, normalizer: str = "token_mean", needs: str = "token", entropy_gradient: bool = False
 ) -> Callable[[Definition], Definition]:
     """Register a function from `Tokens` to each token's loss, or a class whose instances are one, as a `loss_type`.
+
+    It may also return `(losses, {"name": values})`, and each token mean of `values` is then a metric.
 
     The function's other parameters, or the class's, become options of `PolicyLoss`. `needs` says what must be known
     to find one token's gradient: that "token", its "sequence" or the whole "batch". `entropy_gradient` says that the
@@ -90,7 +99,7 @@ def objective(
 
 @cache
 def built_in_options() -> set[str]:
-    return {name for each in _OBJECTIVES.values() if each.built_in for name in each.options}
+    return {name for each in BUILT_IN.values() for name in each.options}
 
 
 def find(loss_type: str | Callable[..., Any]) -> Objective:
