@@ -19,7 +19,13 @@ TILES = {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="without a GPU, also run the tests that are marked slow")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not (torch.cuda.is_available() or item.config.getoption("--slow")):
+        pytest.skip("needs --slow")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 
@@ -27,9 +33,11 @@ def pytest_runtest_setup(item):
 def pytest_generate_tests(metafunc):
     """A test that takes `backend` runs on torch and on the wide tile. Under `every_tile` it runs on the others too."""
     if "backend" in metafunc.fixturenames:
-        tiles = TILES if metafunc.definition.get_closest_marker("every_tile") else ["wide"]
+        every = metafunc.definition.get_closest_marker("every_tile")
+        marks = [pytest.mark.slow] if every and every.kwargs.get("slow") else []
+        others = [pytest.param(f"triton {tile}", marks=marks) for tile in TILES if every and tile != "wide"]
         torch_too = [] if metafunc.definition.get_closest_marker("triton_only") else ["torch"]
-        metafunc.parametrize("backend", [*torch_too, *(f"triton {tile}" for tile in tiles)], indirect=True)
+        metafunc.parametrize("backend", [*torch_too, "triton wide", *others], indirect=True)
 
 
 @pytest.fixture

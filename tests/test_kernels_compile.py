@@ -24,7 +24,9 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("architecture", SHARED_KIB)
+@pytest.mark.parametrize(
+    "architecture", [89, 90, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 100, 120))]
+)
 def test_kernels_compile(architecture):
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "tests.compile_kernels", str(architecture)]

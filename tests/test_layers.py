@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "losses": {"utils", "inputs", *(f"engine.{name}" for name in fused_head.engine.__all__)},
     **{name: {"utils", "engine", "inputs", "losses", *API} for name in (*API, "hooks")},
     "integrations": {"utils", *fused_head.__all__, *(f"hooks.{name}" for name in hooks.__all__)},
-    "profile": {"utils", "engine", "losses", "policy_loss", "integrations.frameworks"},
+    "profile": {"utils", "engine", "inputs", "losses", *API, "integrations.frameworks"},
 }
 
 

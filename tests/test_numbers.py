@@ -193,7 +193,7 @@ def test_nan_in_a_live_input_reaches_the_loss(backend, where, options):
 
 @EACH_DTYPE
 @pytest.mark.parametrize("head", [{}, dict(bias=True, softcap=6.0)], ids=["bare", "full"])
-@pytest.mark.every_tile
+@pytest.mark.every_tile(slow=True)
 @pytest.mark.triton_only
 def test_a_log_prob_has_the_same_bits_in_any_batch_chunk_or_mode(backend, dtype, head):
     case = make_case(dtype, shape=(3, 50 if DEVICE == "cuda" else 20), width=72, vocabulary=600, **head)

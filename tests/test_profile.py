@@ -6,7 +6,13 @@ import re
 
 import pytest
 
+from bench import contenders, figures, results
+from bench.rows import ROWS
 from fused_head.profile.__main__ import main as profile
+from fused_head.profile.peak import with_peak
+
+SMALL = "--hidden-size 8 --vocab-size 50 --tokens 16"
+PEAKS = {(row["table"], row["name"]): row.get("peak_gib") for row in results.load(figures.SAVED)["rows"]}
 
 
 def test_the_profile_splits_the_peak(tmp_path, capsys):
@@ -26,6 +32,62 @@ def test_the_profile_takes_grad_samples(capsys):
 
 
 @pytest.mark.parametrize(
+    ("arguments", "schedule"),
+    [
+        ("--option chunk_size=4 --option beta=0.1 --option rollout_correction=token_mask", "PREDICTED"),
+        ("--option chunk_size=4 --option top_entropy_quantile=0.5 --option epsilon_high=inf", "RECOMPUTE"),
+        ("--option chunk_size=4 --sequences 1 --loss-type gspo", "PREDICTED"),
+        ("--option chunk_size=4 --sequences 1 --loss-type gspo --off-policy", "RECOMPUTE"),
+        ("--loss-type dro --option dro_beta=0.1 --option z_loss_coef=1e-4", "ONE_CHUNK"),
+        ("--loss-type score_centering --option grad_samples=8", "SAMPLED"),
+        ("--loss-type rltt", "EARLY_HIDDEN_GRAD"),
+        ("--teacher-hidden-size 16 --option chunk_size=4", "PREDICTED"),
+        ("--teacher-top-k 5 --loss-type jsd --option tail=renormalize", "ONE_CHUNK"),
+    ],
+)
+@pytest.mark.parametrize("estimate", ["", "--estimate"])
+def test_the_profile_takes_any_option_and_a_teacher(arguments, schedule, estimate, capsys):
+    profile(f"{SMALL} {arguments} {estimate}".split())
+    assert f"Schedule: {schedule}" in capsys.readouterr().out
+
+
+def test_a_teacher_s_config_is_read(tmp_path, capsys):
+    (tmp_path / "config.json").write_text('{"model_type": "gemma2", "hidden_size": 16, "vocab_size": 50}')
+    profile([*SMALL.split(), "--teacher", str(tmp_path)])
+    assert capsys.readouterr().out.startswith("forward_kl")
+    with pytest.raises(SystemExit):
+        profile(["--hidden-size", "8", "--vocab-size", "48", "--teacher", str(tmp_path)])
+    assert "a vocabulary of 48, and the teacher of 50" in capsys.readouterr().err
+
+
+def test_an_estimate_allocates_neither_the_head_nor_its_inputs():
+    arguments = "--estimate --hidden-size 16384 --vocab-size 4000000 --tokens 100000 --teacher-hidden-size 32768"
+    assert with_peak(lambda: profile(arguments.split()), "cpu")[1] < 100 * 100_000
+
+
+def has_an_estimate(row):
+    """The command has no masks, frozen heads, support_ids or loops."""
+    job, ours = row.job, row.contender in (contenders.policy_loss, contenders.distillation_loss)
+    plain = job.mode == "train" and not (job.support or job.loops or job.workload.ragged or job.workload.real)
+    return ours and plain and PEAKS.get((row.table, row.name))
+
+
+@pytest.mark.parametrize("row", list(filter(has_an_estimate, ROWS)), ids=lambda row: f"{row.table}: {row.name}")
+def test_an_estimate_is_within_5_percent_of_the_peak_on_a_gpu(row, capsys):
+    job, on = row.job, row.job.workload
+    arguments = f"--estimate --hidden-size {on.width} --vocab-size {on.vocabulary} --sequences {on.sequences}"
+    arguments += f" --tokens {on.sequences * on.length} --dtype {str(on.dtype)[6:]} --loss-type {job.loss_type}"
+    arguments += "".join(f" --option {name}={value}" for name, value in job.options)
+    if on.teacher_width:
+        arguments += f" --teacher-top-k {job.top}" if job.top else f" --teacher-hidden-size {on.teacher_width}"
+    elif "old" in job.given:
+        arguments += " --off-policy"
+    profile(arguments.split())
+    peak = float(capsys.readouterr().out.split()[-3].replace(",", "")) / 1024
+    assert peak == pytest.approx(PEAKS[row.table, row.name], rel=0.05)
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("--hidden-size 4096 --vocab-size 1000 --tokens 99999999999", "does not fit the device"),
@@ -34,6 +96,16 @@ def test_the_profile_takes_grad_samples(capsys):
         ("--hidden-size 8 --vocab-size 9 --loss-type ppo", "choose one of"),
         ("--hidden-size 512 --vocab-size 90000 --max-workspace 1", "the least that works"),
         ("--hidden-size 8 --vocab-size 9 --grad-samples 3", "at least 4"),
+        (f"{SMALL} --option beta", "is not NAME=VALUE"),
+        (f"{SMALL} --option betta=1", 'has no option "betta"'),
+        (f"{SMALL} --option beta=much", "beta must be a number"),
+        (f"{SMALL} --option grad_samples=8 --grad-samples 8", "given twice"),
+        (f"{SMALL} --teacher-top-k 51", "the vocabulary has 50 ids"),
+        (f"{SMALL} --teacher-top-k 5 --loss-type grpo", "choose one of forward_kl"),
+        (f"{SMALL} --teacher-top-k 5 --off-policy", "leave it out with a teacher"),
+        (f"{SMALL} --estimate --max-workspace 1", "the least that works"),
+        (f"{SMALL} --estimate --option backend=cuda", "choose one of auto"),
+        (f"{SMALL} --estimate --tokens 99999999999", "the limit for one call"),
         ("./no/such/folder", "no/such/folder"),
     ],
 )

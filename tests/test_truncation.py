@@ -24,7 +24,7 @@ def support_of(case, size=6):
 
 @RULES
 @pytest.mark.parametrize(("dtype", "chunk_size"), [(DTYPES[0], None), (DTYPES[1], 4), (DTYPES[2], 4)], ids=str)
-@pytest.mark.every_tile
+@pytest.mark.every_tile(slow=True)
 def test_token_stats(backend, rule, dtype, chunk_size):
     case = small(dtype, bias=True, softcap=9.0)
     check_stats(case.but(temperature=0.6 + case.noise(2).abs()), ALL, backend=backend, chunk_size=chunk_size, **rule)

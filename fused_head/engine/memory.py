@@ -3,7 +3,7 @@
 from .choice import Schedule
 from .entries import PIECE
 from .spec import Spec, Store
-from .tiling import STRIP_COLUMNS, STRIP_ELEMENTS, cdiv
+from .tiling import STRIP_COLUMNS, STRIP_ELEMENTS, cdiv, power_of_2
 
 # The bias's gradient is a matmul with this many equal columns, the fewest that the fast kernels take.
 BIAS_COLUMNS = 8
@@ -11,12 +11,15 @@ BIAS_COLUMNS = 8
 ALLOCATOR_SLACK = 8 * 2**20
 # A softmax over `support_ids`, its derivative and the sort of its ids, in float64 and int64.
 BYTES_PER_SUPPORT_ID = 20 * 8
-# The same for `score_ids`: the results, their gradients, and the exact entries or the check of a prediction.
-BYTES_PER_SCORE_ID = 24 * 8
+# For each of `score_ids`: what the call holds (the ids, the results and their gradients), and what is needed for a
+# moment (the exact entries, or the check of a prediction).
+HELD_PER_SCORE_ID, SCRATCH_PER_SCORE_ID = 8 * 8, 16 * 8
 # The groups of columns among which one of a row's likeliest ids is sought.
 BYTES_PER_TOP_ID = 768
 # A stable sort of int32 keys holds them, their int64 places, and two more copies of both.
 SORT_BYTES = 3 * (4 + 8)
+# CUDA sorts rows of up to this length in place.
+SHORT_SORT = 4096
 # How many of the torch back end's temporaries are alive at once, at most, counting a sort's indices and scratch.
 STRIP_TEMPORARIES = 16
 
@@ -29,13 +32,15 @@ def workspace_bytes(schedule: Schedule, spec: Spec, store: Store, size: int, lat
     vocabulary = spec.shard.widest
     held = spec.held_bytes + ALLOCATOR_SLACK * spec.on_gpu
     held += vocabulary * (BIAS_COLUMNS + 2) * spec.sum_dtype.itemsize * spec.has_bias
-    held += spec.rows * (spec.score_size + spec.top_size) * BYTES_PER_SCORE_ID
+    held += spec.rows * (spec.score_size + spec.top_size) * HELD_PER_SCORE_ID
+    scoring = _scoring(spec, spec.rows)
     match schedule:
         case Schedule.FORWARD_ONLY:
             # Gradients that are made later leave their room to this pass.
-            return held + max(_chunk(spec, store, size, vocabulary, keep=False) - gradient_bytes(spec) * later, 0)
+            chunk = _chunk(spec, store, size, vocabulary, keep=False)
+            return held + max(chunk - gradient_bytes(spec) * later, scoring)
         case Schedule.SUPPORT:
-            return held + _support(spec)
+            return held + scoring + _support(spec)
         case Schedule.SAMPLED | Schedule.SPARSE_TOP_K:
             return held + held_by_entries(spec) + _sparse(spec, store, size)
         case Schedule.RECOMPUTE_BY_VOCAB:
@@ -43,20 +48,21 @@ def workspace_bytes(schedule: Schedule, spec: Spec, store: Store, size: int, lat
             borrowed = spec.grads.hidden == spec.matrix_dtype != spec.sum_dtype and spec.trained_width == spec.width
             scaled = _scaled_hidden(spec, 0 if borrowed else spec.rows)
             return held + _chunk(spec, store, spec.rows, size) + scaled + _hidden_sums(spec) + _rounding(spec, size)
-    chunk = _chunk(spec, store, size, vocabulary) + _scaled_hidden(spec, size)
-    if (
-        schedule is Schedule.ONE_CHUNK
-        or (schedule is Schedule.EARLY_HIDDEN_GRAD and spec.grads.head)
-        or (schedule is Schedule.RECOMPUTE_BY_TOKENS and size >= spec.rows)
-    ):
-        return held + chunk + _hidden_sums(spec) + _rounding(spec, vocabulary)
+    chunk, scaled = _chunk(spec, store, size, vocabulary), _scaled_hidden(spec, size)
+    early = schedule is Schedule.EARLY_HIDDEN_GRAD and spec.grads.head
+    if early or schedule is Schedule.ONE_CHUNK or (schedule is Schedule.RECOMPUTE_BY_TOKENS and size >= spec.rows):
+        # The scaled hidden states are freed before dX is made, and under EARLY_HIDDEN_GRAD the tiles' sums before dW.
+        sums = size * _tile_sums(spec, vocabulary) * early
+        freed = min(min(scaled, _hidden_gradient(spec)) + sums, gradient_bytes(spec))
+        return held + chunk + scaled - freed + _hidden_sums(spec) + _rounding(spec, vocabulary)
     # The last chunk is freed before the gradients take their memory.
-    return held + max(chunk - gradient_bytes(spec), 0) + _hidden_sums(spec) + _weight_sums(spec, vocabulary)
+    sums = _hidden_sums(spec) + _weight_sums(spec, vocabulary)
+    return held + max(chunk + scaled - gradient_bytes(spec), scoring) + sums
 
 
 def gradient_bytes(spec: Spec) -> int:
-    hidden = spec.rows * spec.width * spec.hidden_dtype.itemsize * bool(spec.grads.hidden)
-    return hidden + (spec.shard.widest * spec.trained_width * spec.grads.weight.itemsize if spec.grads.weight else 0)
+    weight = spec.shard.widest * spec.trained_width * spec.grads.weight.itemsize if spec.grads.weight else 0
+    return _hidden_gradient(spec) + weight
 
 
 def held_by_support(spec: Spec) -> int:
@@ -74,7 +80,17 @@ def _chunk(spec: Spec, store: Store, rows: int, columns: int, keep: bool = True)
     if spec.teacher:
         # The gradient takes the place of the student's scores.
         return sum(_scores(each, store, rows, columns, keep=False) for each in (spec, spec.teacher.spec))
-    return _scores(spec, store, rows, columns, keep) + rows * spec.top_size * BYTES_PER_TOP_ID
+    return _scores(spec, store, rows, columns, keep) + rows * spec.top_size * BYTES_PER_TOP_ID + _scoring(spec, rows)
+
+
+def _scoring(spec: Spec, rows: int) -> int:
+    return rows * (spec.score_size + spec.top_size) * SCRATCH_PER_SCORE_ID
+
+
+def _tile_sums(spec: Spec, columns: int) -> int:
+    """Of one row. One tile's are vectors, and so are not counted: the narrowest chunk of the vocabulary then fits the
+    budget whichever outputs turn out to have a gradient."""
+    return 12 * (cdiv(columns, spec.tiling.columns) - 1) if spec.tiling else 0
 
 
 def _scores(spec: Spec, store: Store, rows: int, columns: int, keep: bool) -> int:
@@ -83,14 +99,17 @@ def _scores(spec: Spec, store: Store, rows: int, columns: int, keep: bool) -> in
         upcast = (rows + min(columns, STRIP_COLUMNS)) * spec.width * (spec.dtype != spec.sum_dtype)
         return (rows * columns + STRIP_TEMPORARIES * strip + upcast) * spec.sum_dtype.itemsize
     tiles, stored = cdiv(columns, spec.tiling.columns), spec.stored_dtype(store).itemsize
-    # Recomputed exponentials need no sums. One tile's sums are vectors, and so are not counted: the narrowest chunk of
-    # the vocabulary then fits the budget whichever outputs turn out to have a gradient.
-    sums = 12 * (tiles - 1) * (columns >= spec.shard.widest or store is Store.SCORES)
-    ranking = 48 * tiles * bool(spec.truncation or spec.top_size)
+    # Recomputed exponentials need no sums.
+    sums = _tile_sums(spec, columns) * (columns >= spec.shard.widest or store is Store.SCORES)
+    ranking = (16 if tiles <= SHORT_SORT else 48) * tiles * bool(spec.truncation or spec.top_size)
     each = stored * (keep or store is Store.EXACT_SCORES) + spec.dtype.itemsize * (
         keep and stored != spec.dtype.itemsize
     )
     return rows * (sums + ranking + tiles * spec.tiling.columns * each)
+
+
+def _hidden_gradient(spec: Spec) -> int:
+    return spec.rows * spec.width * spec.hidden_dtype.itemsize * bool(spec.grads.hidden)
 
 
 def _hidden_sums(spec: Spec) -> int:
@@ -116,22 +135,31 @@ def _sparse(spec: Spec, store: Store, rows: int) -> int:
     """The chunk and the sort of the entries are both freed before the first gradient is made."""
     vocabulary, itemsize = spec.shard.widest, spec.sum_dtype.itemsize
     slots = spec.slots * spec.draws + spec.score_size + spec.top_size + spec.logsumexp
-    # The draw's scratch: up to 16 bytes for each tile of 128 columns, and 48 for each slot.
-    drawing = _chunk(spec, store, rows, vocabulary, keep=store is Store.SCORES) + rows * (
-        vocabulary // 8 + 48 * slots + 512
-    )
+    chunk = _chunk(spec, store, rows, vocabulary, keep=store is Store.SCORES)
+    drawing = chunk + rows * _draw_scratch(spec, slots)
     gradient = spec.rows * slots * (4 + itemsize)
-    sorting = gradient + spec.rows * slots * (SORT_BYTES + 2 * itemsize)
+    sorting = gradient + spec.rows * slots * (SORT_BYTES + 2 * itemsize) + _scoring(spec, spec.rows)
     multiplying = 2 * gradient + _sparse_products(spec, slots)
+    if spec.tiling:
+        # dW comes first. dX needs no sorted entries, and pieces of sums only if its rows are long.
+        multiplying -= min(gradient + _pieces(spec, slots) * (slots <= PIECE), _hidden_gradient(spec))
     return max(drawing - gradient_bytes(spec), sorting - gradient_bytes(spec), multiplying)
+
+
+def _draw_scratch(spec: Spec, slots: int) -> int:
+    if spec.tiling is None:
+        return spec.shard.widest // 8 + 48 * slots + 512
+    return 4 * (2 * power_of_2(cdiv(spec.shard.widest, spec.tiling.columns)) + 5 * power_of_2(spec.slots))
 
 
 def _sparse_products(spec: Spec, slots: int) -> int:
     rows, width, vocabulary = spec.rows, spec.width, spec.shard.widest
     total = rows * width * spec.sum_dtype.itemsize * (spec.shard.group is not None) + vocabulary * 32
-    if spec.tiling is None:
-        return total + 2 * (rows + vocabulary) * width * spec.sum_dtype.itemsize
-    return total + cdiv(rows * slots, PIECE) * (4 * width + 64)
+    return total + (_pieces(spec, slots) if spec.tiling else 2 * (rows + vocabulary) * width * spec.sum_dtype.itemsize)
+
+
+def _pieces(spec: Spec, slots: int) -> int:
+    return cdiv(spec.rows * slots, PIECE) * (4 * spec.width + 64)
 
 
 def _support(spec: Spec) -> int:

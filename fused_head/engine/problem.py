@@ -133,7 +133,11 @@ def spec_of(
 def operand_copies(inputs: Inputs, dtype: torch.dtype, shard: Shard) -> int:
     """The bytes of the copies that a back end makes of the hidden states and the weight."""
     (count, width), weight = inputs.hidden.shape, inputs.frozen_weight is not None or needs_copy(inputs.weight, dtype)
-    return (count * needs_copy(inputs.hidden, dtype) + shard.widest * weight) * (width + -width % 8) * dtype.itemsize
+    return copy_bytes(count * needs_copy(inputs.hidden, dtype) + shard.widest * weight, width, dtype)
+
+
+def copy_bytes(rows: int, width: int, dtype: torch.dtype) -> int:
+    return rows * (width + -width % 8) * dtype.itemsize
 
 
 def with_teacher(

@@ -81,5 +81,5 @@ def _over_vocabulary(problem: Problem, prediction: GradPrediction) -> Result:
 
 def _planned(spec: Spec, prediction: GradPrediction) -> Plan:
     plan = plan_call(spec, prediction)
-    logger.debug("%s, because %s", plan.schedule.name, plan.reason, extra={"plan": plan})
+    logger.debug("%s, because %s", plan.schedule.name, plan.reason, extra={"plan": plan, "prediction": prediction})
     return plan

@@ -71,3 +71,8 @@ def strips(count: int, width: int) -> list[slice]:
 def cdiv(count: int, size: int) -> int:
     """Triton's own is a kernel function, and many times slower to call."""
     return -(-count // size)
+
+
+def power_of_2(size: int) -> int:
+    """The least length of a Triton block that holds `size`."""
+    return max(1 << (size - 1).bit_length(), 16)

@@ -1,22 +1,23 @@
 """Time and memory of one training step of the head, forward and backward, on random data of your shape."""
 
 import argparse
-import logging
+import ast
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ..engine import Plan
+from ..engine import GradPrediction, Plan
+from ..engine.memory import gradient_bytes
 from ..integrations.frameworks import find_hook
-from ..losses.registry import find
 from ..utils.checks import check_count, check_number
-from .steps import Batch, Shape, Step, measure
+from .plans import estimated_plan, watching_plans
+from .steps import Batch, HeadShape, Shape, Step, measure
 
-logger = logging.getLogger("fused_head")
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 LINE = "{:<13}{:>12}{:>12}{:>15}{:>15}"
 
@@ -27,6 +28,16 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    try:
+        return name, float(value) if value == "inf" else ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name, value
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m fused_head.profile", description=__doc__)
     add = parser.add_argument
@@ -35,16 +46,25 @@ def _parser() -> argparse.ArgumentParser:
     add("--vocab-size", type=_count, metavar="V")
     add("--tokens", type=_count, metavar="N", help="default: 16384 on a GPU, 512 on the CPU")
     add("--sequences", type=_count, default=8, help="how many the tokens make (default: 8)")
-    add("--loss-type", default="grpo", help="default: grpo")
+    add("--loss-type", help="default: grpo, or forward_kl with a teacher")
+    add(
+        "--option", type=_option, action="append", default=[], metavar="NAME=VALUE", help="any of the loss's; repeat it"
+    )
+    add("--off-policy", action="store_true", help="give the call old_logps")
     add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, float32 on the CPU")
     add("--max-workspace", type=_count, metavar="MIB", help="a budget in MiB, where max_workspace takes bytes")
     add("--grad-samples", type=_count, metavar="K", help="estimate the gradients from K entries of each row")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--teacher", metavar="MODEL", help="distil from this model; only its config is read")
+    add("--teacher-hidden-size", type=_count, metavar="H", help="distil from a head of this width")
+    add("--teacher-top-k", type=_count, metavar="K", help="distil from a teacher's cached top K")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--estimate", action="store_true", help="print the schedule and the memory on a GPU, and run nothing")
     add("--timeline", type=Path, metavar="FILE", help="save a snapshot for pytorch.org/memory_viz; needs a GPU")
     return parser
 
 
-def _read_config(model: str) -> tuple[tuple[int, int], float | None]:
-    """The model's hidden and vocabulary sizes, and its soft cap."""
+def _read_config(model: str, remedy: str) -> HeadShape:
     auto_config = find_hook("transformers", "AutoConfig")
     try:
         config = auto_config.from_pretrained(model, trust_remote_code=False).get_text_config()
@@ -54,22 +74,47 @@ def _read_config(model: str) -> tuple[tuple[int, int], float | None]:
             check_number("final_logit_softcapping", softcap, above=0)
     except Exception as error:  # Each model's config class fails in its own way on a bad value.
         cause = str(error).rstrip(".")
-        raise ValueError(f"cannot use the config of {model}: {cause}. Pass --hidden-size and --vocab-size.") from error
-    return (config.hidden_size, config.vocab_size), softcap
+        raise ValueError(f"cannot use the config of {model}: {cause}. Pass {remedy}.") from error
+    return HeadShape(config.hidden_size, config.vocab_size, softcap)
 
 
 def _shape(options: argparse.Namespace) -> Shape:
-    gpu, sizes, softcap = torch.cuda.is_available(), (options.hidden_size, options.vocab_size), None
+    gpu, sizes = options.estimate or torch.cuda.is_available(), (options.hidden_size, options.vocab_size)
     if any(sizes) if options.model else not all(sizes):
         raise ValueError("pass either a model, or both --hidden-size and --vocab-size")
     if options.timeline and not gpu:
         raise ValueError("--timeline records CUDA's allocator, and there is no GPU; leave it out")
-    if options.model:
-        sizes, softcap = _read_config(options.model)
+    head = _read_config(options.model, "--hidden-size and --vocab-size") if options.model else HeadShape(*sizes)
+    teacher = options.teacher_hidden_size and HeadShape(options.teacher_hidden_size, head.vocabulary)
+    teacher = _read_config(options.teacher, "--teacher-hidden-size") if options.teacher else teacher
+    if teacher and teacher.vocabulary != head.vocabulary:
+        raise ValueError(
+            f"the model has a vocabulary of {head.vocabulary:,}, and the teacher of {teacher.vocabulary:,}; if one "
+            f"head is only padded further, pass --teacher-hidden-size {teacher.width}"
+        )
+    if options.off_policy and (teacher or options.teacher_top_k):
+        raise ValueError("--off-policy is for a policy loss; leave it out with a teacher")
     tokens = options.tokens or (16_384 if gpu else 512)
     sequences = min(options.sequences, tokens)
     dtype = DTYPES[options.dtype or ("bfloat16" if gpu else "float32")]
-    return Shape(sequences, -(-tokens // sequences), *sizes, softcap, dtype, "cuda" if gpu else "cpu")
+    shape = Shape(sequences, -(-tokens // sequences), head, dtype, "cuda" if gpu else "cpu")
+    return replace(shape, off_policy=options.off_policy, teacher=teacher, teacher_top_k=options.teacher_top_k)
+
+
+def _loss_options(options: argparse.Namespace) -> dict[str, Any]:
+    flags = dict(
+        max_workspace=options.max_workspace and options.max_workspace * 2**20, grad_samples=options.grad_samples
+    )
+    found: dict[str, Any] = {}
+    for name, value in (*options.option, *(each for each in flags.items() if each[1])):
+        if name in found:
+            raise ValueError(f"{name} is given twice; keep one")
+        found[name] = value
+    return found
+
+
+def _line(name: str, milliseconds: str, peak: int, gradients: int) -> str:
+    return LINE.format(name, milliseconds, *(f"{size / 2**20:,.1f}" for size in (peak, gradients, peak - gradients)))
 
 
 def _row(name: str, make: Callable[[], Step], device: str) -> str:
@@ -77,53 +122,49 @@ def _row(name: str, make: Callable[[], Step], device: str) -> str:
         seconds, peak, gradients = measure(make(), device, lambda stage: print(f"{name}: {stage}", file=sys.stderr))
     except torch.OutOfMemoryError:
         return f"{name:<13}does not fit this device"
-    return LINE.format(
-        name,
-        *(f"{each:,.1f}" for each in (1e3 * seconds, *(size / 2**20 for size in (peak, gradients, peak - gradients)))),
-    )
+    return _line(name, f"{1e3 * seconds:,.1f}", peak, gradients)
 
 
-@contextmanager
-def _plans(shape: Shape) -> Iterator[list[Plan]]:
-    """The plans that the engine logs meanwhile. It does so before it allocates, so one that cannot fit is stopped."""
-    plans, level = list[Plan](), logger.level
+def _measured(
+    shape: Shape, loss_type: str, options: dict[str, Any], timeline: Path | None
+) -> tuple[list[Plan], list[str]]:
+    batch, plans = Batch(shape), []
+    fused = partial(batch.fused, loss_type, options)
+    if timeline:
+        torch.cuda.memory._record_memory_history()
+        fused()()
+        torch.cuda.memory._dump_snapshot(str(timeline))
+        torch.cuda.memory._record_memory_history(None)
 
-    def keep(record: logging.LogRecord) -> bool:
-        plans.append(vars(record)["plan"])
-        shape.require(plans[-1].workspace)
-        return False
+    def see(plan: Plan, _: GradPrediction) -> None:
+        plans.append(plan)
+        shape.require(plan.workspace)
 
-    logger.setLevel(logging.DEBUG)
-    logger.addFilter(keep)
-    try:
-        yield plans
-    finally:
-        logger.removeFilter(keep)
-        logger.setLevel(level)
+    with watching_plans(see):
+        rows = [_row("fused_head", fused, shape.device), _row("full logits", batch.full_logits, shape.device)]
+    return plans[-1:], rows
 
 
 def _profile(options: argparse.Namespace) -> None:
-    find(options.loss_type)
-    shape = _shape(options)
-    batch = Batch(shape)
-    budget = options.max_workspace and options.max_workspace * 2**20
-    fused = partial(batch.fused, options.loss_type, max_workspace=budget, grad_samples=options.grad_samples)
-    if options.timeline:
-        torch.cuda.memory._record_memory_history()
-        fused()()
-        torch.cuda.memory._dump_snapshot(str(options.timeline))
-        torch.cuda.memory._record_memory_history(None)
-    with _plans(shape) as plans:
-        rows = [_row("fused_head", fused, shape.device), _row("full logits", batch.full_logits, shape.device)]
-    card = torch.cuda.get_device_name() if shape.device == "cuda" else "the CPU"
+    shape, loss_options = _shape(options), _loss_options(options)
+    loss_type = options.loss_type or ("forward_kl" if shape.teacher or shape.teacher_top_k else "grpo")
+    if options.estimate:
+        plan = estimated_plan(shape, loss_type, loss_options)
+        gradients, where = gradient_bytes(plan.spec), "estimated for a GPU"
+        plans, rows = [plan], [_line("fused_head", "", plan.workspace + gradients, gradients)]
+    else:
+        plans, rows = _measured(shape, loss_type, loss_options, options.timeline)
+        where = f"on {torch.cuda.get_device_name() if shape.device == 'cuda' else 'the CPU'}"
     print(
-        f"{options.loss_type}, {shape.sequences} x {shape.length:,} tokens, H = {shape.width:,}, "
-        f"V = {shape.vocabulary:,}, {shape.dtype}, on {card}"
+        f"{loss_type}, {shape.sequences} x {shape.length:,} tokens, H = {shape.head.width:,}, "
+        f"V = {shape.head.vocabulary:,}, {shape.dtype}, {where}"
     )
-    for plan in plans[:1]:
+    for plan in plans:
         print(f"Schedule: {plan.schedule.name} ({plan.schedule.value}), because {plan.reason}.")
         print(f"Chunks of up to {plan.size:,}, in a workspace of at most {plan.workspace / 2**20:,.1f} MiB.")
-    print(LINE.format("", "ms", "peak MiB", "gradients MiB", "workspace MiB"), *rows, sep="\n")
+    print(
+        LINE.format("", "" if options.estimate else "ms", "peak MiB", "gradients MiB", "workspace MiB"), *rows, sep="\n"
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -132,7 +173,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _profile(parser.parse_args(arguments))
     except torch.OutOfMemoryError as error:
         parser.exit(1, f"This shape does not fit the device ({str(error).split('. ')[0]}); pass fewer --tokens.\n")
-    except (ValueError, OSError, ImportError) as error:
+    except (ValueError, TypeError, OSError, ImportError) as error:
         parser.error(str(error))
 
 

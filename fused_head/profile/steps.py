@@ -2,85 +2,136 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import median
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..distillation_loss import DistillationLoss
 from ..engine import Head
 from ..losses.registry import find
 from ..policy_loss import PolicyLoss
+from ..stats import token_stats
 from .peak import with_peak
 
 Step = Callable[[], list[Tensor]]
 ROUNDS = 5
 # Past this many seconds, no further round starts.
 PATIENCE = 10
+# How many of its likeliest ids the sampler reports to score_centering.
+SAMPLER_IDS = 20
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    width: int
+    vocabulary: int
+    softcap: float | None = None
 
 
 @dataclass(frozen=True)
 class Shape:
     sequences: int
     length: int
-    width: int
-    vocabulary: int
-    softcap: float | None
+    head: HeadShape
     dtype: torch.dtype
     device: str
+    off_policy: bool = False
+    teacher: HeadShape | None = None
+    teacher_top_k: int | None = None
 
     def require(self, workspace: int) -> None:
         """Raise unless the inputs, their gradients and that many bytes can fit. The CPU would swap, or kill."""
-        rows = self.sequences * self.length + self.vocabulary
-        need = 2 * rows * self.width * self.dtype.itemsize + workspace
+        rows = self.sequences * self.length + self.head.vocabulary
+        need = rows * (2 * self.head.width + (self.teacher.width if self.teacher else 0)) * self.dtype.itemsize
         if self.device == "cuda":
             room = torch.cuda.mem_get_info()[1]
         else:
             room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if need > room:
-            raise torch.OutOfMemoryError(f"needs at least {need / 2**30:,.1f} GiB of {room / 2**30:,.1f}")
+        if need + workspace > room:
+            raise torch.OutOfMemoryError(f"needs at least {(need + workspace) / 2**30:,.1f} GiB of {room / 2**30:,.1f}")
 
 
 class Batch:
     def __init__(self, shape: Shape) -> None:
-        shape.require(0)
-        self.shape, positions = shape, (shape.sequences, shape.length)
-        with torch.device(shape.device):
-            self.hidden = torch.randn(*positions, shape.width, dtype=shape.dtype).requires_grad_()
-            self.weight = torch.empty(shape.vocabulary, shape.width, dtype=shape.dtype)
-            self.weight.normal_(std=2 / shape.width**0.5).requires_grad_()
-            self.ids, self.advantages = torch.randint(shape.vocabulary, positions), torch.randn(shape.sequences)
+        self.shape, self.positions = shape, (shape.sequences, shape.length)
+        self.hidden, self.head = self._model(shape.head)
+        self.leaves = [each.requires_grad_() for each in (self.hidden, self.head.weight)]
+        self.teacher = self._model(shape.teacher) if shape.teacher else None
+        self.ids = torch.randint(shape.head.vocabulary, self.positions, device=shape.device)
+        self.advantages = torch.randn(shape.sequences, device=shape.device)
 
-    def fused(self, loss_type: str, **options: int | None) -> Step:
-        shape, objective = self.shape, find(loss_type)
-        options |= {"max_completion_length": shape.length} if objective.normalizer == "constant_length" else {}
-        loss_fn = PolicyLoss(loss_type, **options)
-        head = Head(self.weight, softcap=shape.softcap)
-        advantages = self.advantages if objective.takes_advantages else None
-
-        def step() -> list[Tensor]:
-            hidden = self.hidden[None] if objective.takes_loops else self.hidden
-            return self._gradients(loss_fn(hidden, head, self.ids, advantages=advantages).loss)
-
-        return step
+    def fused(self, loss_type: str, options: Mapping[str, Any]) -> Step:
+        hidden, distils = self.hidden, self.teacher or self.shape.teacher_top_k
+        default = "token_mean" if distils else find(loss_type).normalizer
+        if options.get("normalizer", default) == "constant_length":
+            options = {"max_completion_length": self.shape.length, **options}
+        loss_fn = (DistillationLoss if distils else PolicyLoss)(loss_type, **options)
+        if isinstance(loss_fn, PolicyLoss):
+            inputs, hidden = self._rollout(loss_fn), hidden[None] if find(loss_type).takes_loops else hidden
+        elif self.teacher:
+            inputs = dict(zip(("teacher_hidden", "teacher_head"), self.teacher, strict=True))
+        else:
+            inputs = dict(zip(("teacher_ids", "teacher_logps"), self._top(self.shape.teacher_top_k or 0), strict=True))
+        return lambda: self._gradients(loss_fn(hidden, self.head, self.ids, **inputs).loss)
 
     def full_logits(self) -> Step:
-        """The objective costs next to nothing beside the logits, so REINFORCE stands for them all."""
-        cap = self.shape.softcap
-        self.shape.require(12 * self.ids.numel() * self.shape.vocabulary)
+        """The objective costs next to nothing beside the logits, so REINFORCE or the forward KL stands for them all."""
+        self.shape.require((16 if self.teacher else 12) * self.ids.numel() * self.shape.head.vocabulary)
 
-        def step() -> list[Tensor]:
-            logits = (self.hidden @ self.weight.T).float()
-            logits = (cap * (logits / cap).tanh() if cap else logits).log_softmax(-1)
-            loss = (logits.gather(-1, self.ids[..., None])[..., 0] * self.advantages[:, None]).mean()
-            del logits
-            return self._gradients(loss)
+        def loss() -> Tensor:
+            logps = _all_logps(self.hidden, self.head)
+            if self.teacher:
+                return -(_all_logps(*self.teacher).exp_() * logps).sum(-1).mean()
+            return (logps.gather(-1, self.ids[..., None])[..., 0] * self.advantages[:, None]).mean()
 
-        return step
+        return lambda: self._gradients(loss())
+
+    def _model(self, head: HeadShape) -> tuple[Tensor, Head]:
+        weight = self._normal((head.vocabulary, head.width), 2 / head.width**0.5)
+        return self._normal((*self.positions, head.width), 1), Head(weight, softcap=head.softcap)
+
+    def _normal(self, size: tuple[int, ...], deviation: float) -> Tensor:
+        self.shape.require(0)
+        return torch.empty(size, dtype=self.shape.dtype, device=self.shape.device).normal_(std=deviation)
+
+    @torch.no_grad()
+    def _logps(self, loss_fn: PolicyLoss) -> Tensor:
+        """The policy's own, so that no token is clipped and loses its gradient."""
+        options = {name: getattr(loss_fn, name) for name in ("temperature", "top_k", "top_p", "backend")}
+        return token_stats(self.hidden, self.head, self.ids, **options).logps
+
+    def _top(self, count: int) -> tuple[Tensor, Tensor]:
+        """Another model's ids and log-probs: the `count` ids from each token on, with half of the probability."""
+        if count > (vocabulary := self.shape.head.vocabulary):
+            raise ValueError(f"--teacher-top-k is {count:,}, but the vocabulary has {vocabulary:,} ids")
+        ids = (self.ids[..., None] + torch.arange(count, device=self.shape.device)) % vocabulary
+        return ids, torch.full_like(ids, 0.5 / count, dtype=torch.float32).log_()
+
+    def _rollout(self, loss_fn: PolicyLoss) -> dict[str, Any]:
+        """What the options need of the call."""
+        objective = find(loss_fn.loss_type)
+        needed = dict(
+            old_logps=self.shape.off_policy,
+            ref_logps=loss_fn.beta,
+            gen_logps=objective.takes_sampler or loss_fn.rollout_correction or loss_fn.force_on_policy_tis,
+        )
+        names = [name for name, each in needed.items() if each]
+        inputs = dict.fromkeys(names, self._logps(loss_fn)) if names else {}
+        if objective.takes_sampler:
+            inputs["score_ids"], inputs["gen_score_logps"] = self._top(min(SAMPLER_IDS, self.shape.head.vocabulary))
+        return inputs | {"advantages": self.advantages if objective.takes_advantages else None}
 
     def _gradients(self, loss: Tensor) -> list[Tensor]:
-        return list(torch.autograd.grad(loss, [self.hidden, self.weight]))
+        return list(torch.autograd.grad(loss, self.leaves))
+
+
+def _all_logps(hidden: Tensor, head: Head) -> Tensor:
+    logits, cap = (hidden @ head.weight.T).float(), head.softcap
+    return (cap * (logits / cap).tanh() if cap else logits).log_softmax(-1)
 
 
 def measure(step: Step, device: str, progress: Callable[[str], None]) -> tuple[float, int, int]:

@@ -7,6 +7,7 @@ from ..entries import PIECE, Entries, Seed
 from ..kernels import sampling, sparse
 from ..kernels.common import INTERPRETED
 from ..softmax import Softmax
+from ..tiling import power_of_2
 from .base import ChunkState, Segments
 
 # One warp sums 512 columns of one row. With more terms on their way at once, the weight's strip falls out of L2.
@@ -22,7 +23,7 @@ def draw(
     """`Backend.draw`, from scores that the matmul stored in tiles of `columns`."""
     assert state.values is not None and state.peaks is not None
     (tiles, count), slots = state.peaks.shape, out.ids.shape[1]
-    padded_tiles, padded_slots = _power_of_2(tiles), _power_of_2(slots)
+    padded_tiles, padded_slots = power_of_2(tiles), power_of_2(slots)
     scratch = out.ids.new_empty(count, 2 * padded_tiles + 5 * padded_slots)
     # Much of the draw is waiting on loads, which few registers, and so more programs, hide.
     warps = min(max(padded_tiles // 512, 4), 16)
@@ -61,7 +62,3 @@ def _product(
         table, ids, weights, starts, stops, pieces, out, count, width, table.stride(0), PIECE, **PRODUCT, num_warps=1
     )
     return out
-
-
-def _power_of_2(size: int) -> int:
-    return max(1 << (size - 1).bit_length(), 16)
