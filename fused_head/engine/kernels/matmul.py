@@ -180,7 +180,9 @@ def _epilogue(
     multiplier, base, own = row_inputs
     peak = base
     if bias is not None:
-        z += floored(tl.load(bias + first + lanes, lanes < vocabulary - first, 0.0))[None, :]
+        offsets = floored(tl.load(bias + first + lanes, lanes < vocabulary - first, 0.0))[None, :]
+        # Triton would fold a plain sum into a matmul of one step, which rounds it otherwise than our other kernels do.
+        z = tl.fma(z, 1.0, tl.broadcast_to(offsets, z.shape))
     if CAPPED:
         z = tanh(z * softcap_scale)
     if partials is not None:
