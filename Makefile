@@ -10,7 +10,7 @@ BARE_PEERS := verl==0.9.1 cut-cross-entropy==25.1.1
 # The lower bounds of pyproject.toml, and those of TRL for datasets and pyarrow, whose newer releases need NumPy 2.
 OLDEST := numpy==1.26.0 einops==0.7.0 transformers==5.0.0 trl==1.17.1 peft==0.18.0 datasets==4.7.0 pyarrow==21.0.0
 
-.PHONY: demo test test-oldest test-newest test-setups lint bench bench-training bench-sampled figures
+.PHONY: demo test test-oldest test-newest test-setups lint bench bench-training bench-sampled bench-recipe figures
 
 demo: $(VENV)/demo.ready
 	$(BIN)/python docs/examples/demo.py
@@ -42,6 +42,9 @@ bench-training: $(VENV)/dev.ready
 
 bench-sampled: $(VENV)/dev.ready
 	$(BIN)/pytest bench/test_sampled_training.py -s --results .benchmarks/sampled.json $(ARGS)
+
+bench-recipe: $(VENV)/dev.ready
+	$(BIN)/pytest bench/test_recipe.py -s --results .benchmarks/recipe.json $(ARGS)
 
 figures: $(VENV)/dev.ready
 	$(BIN)/python -m bench.figures $(ARGS)

@@ -76,3 +76,25 @@ def test_the_distillation_example_takes_a_step(tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(distill, name, str(tmp_path / name))
     history = distill.train(steps=1)
     assert history[1] < history[0] and "Held-out divergence" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("ranks", [None, 2], ids=["one process", "FSDP2"])
+def test_the_recipe_takes_two_steps(ranks, tmp_path, capfd):
+    from docs.examples import recipe
+
+    from .integrations.models import tiny
+    from .integrations.trl_runs import word_tokenizer
+
+    tokenizer = word_tokenizer()
+    # Prompts of several lengths.
+    tokenizer.chat_template = "It is{% for _ in range(messages[-1].content[-2] | int) %} was{% endfor %}"
+    for each in (tiny(), tokenizer):
+        each.save_pretrained(tmp_path)
+    if ranks is None:
+        history = recipe.train(str(tmp_path), steps=2)
+        assert len(history) == 2 and all(each["entropy"] > 0 for each in history)
+    else:
+        torchrun = [Path(sys.executable).with_name("torchrun"), "--standalone", "--local-addr", "127.0.0.1"]
+        arguments = [f"--nproc-per-node={ranks}", recipe.__file__, "--model", tmp_path, "--steps=2"]
+        subprocess.run([*torchrun, *arguments], env=ENVIRONMENT, check=True)
+    assert capfd.readouterr().out.count("Mean reward") == 1

@@ -72,7 +72,7 @@ def test_text_stays_text_in_the_page_and_the_plots(docs):
     results.write(figures.SAVED, saved)
     figures.main([])
     assert (
-        figures.pages() == {(page := docs / "benchmarks.md"): page.read_text()} and len(list(docs.glob("*.png"))) == 3
+        figures.pages() == {(page := docs / "benchmarks.md"): page.read_text()} and len(list(docs.glob("*.png"))) == 4
     )
     reward, entropy = Figure().subplots(1, 2)
     figures.learning(saved, reward, entropy)

@@ -25,7 +25,7 @@ from fused_head import Head, LogicalStep, PolicyLoss, attach, token_stats
 from fused_head.integrations import verl
 from fused_head.integrations.liger import LigerFusedLinearGRPOLoss
 
-from .. import dense, test_looped, test_step
+from .. import dense, test_looped, test_own_metrics, test_step
 from ..cases import dense_loss, dense_stats, make_case, our_loss, probe_loss, relative_error, results
 from ..integrations.models import batch, dense_logps, gradient_error, gradients, tiny
 from .distillation import fsdp2_distillation
@@ -264,7 +264,7 @@ def split_sequences(kind, packed):
     assert_close(found, exact | {name: mine(exact[name]) for name in ("logps", "entropy", "d_hidden")})
 
 
-@scenario(dict(kind="dapo"), dict(kind="gspo"))
+@scenario(dict(kind="dapo"), dict(kind="gspo"), dict(kind=test_own_metrics.reporting.__name__))
 def logical_step(kind):
     rank, ranks, group = everyone()
     loss_fn = PolicyLoss(kind, **test_step.OPTIONS)
