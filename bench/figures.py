@@ -13,10 +13,10 @@ from . import results
 DOCS = Path(__file__).parents[1] / "docs"
 TABLE = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 SAVED = DOCS / "results" / "results.json"
-UNTIMED = ("sampled_grpo",)
+UNTIMED = ("sampled_grpo", "recipe")
 REAL_ROWS = {
-    "real rows": "fused_head, grad_samples=256 (real rows)",
-    "real rows, cut-cross-entropy": "cut-cross-entropy (real rows)",
+    "real rows": "fused_head,\ngrad_samples=256\n(real rows)",
+    "real rows, cut-cross-entropy": "cut-cross-entropy\n(real rows)",
 }
 OURS, THEIRS = "#c2410c", "#475569"
 
@@ -72,9 +72,11 @@ def time_against_memory(saved, axes):
     for name, label in REAL_ROWS.items():
         color, point = OURS if real[name]["ours"] else THEIRS, (real[name]["peak_gib"], real[name]["ms"])
         axes.plot(*point, "D", color=color)
-        axes.annotate(label, point, (7, -3), textcoords="offset points", color=color, fontsize=9)
+        axes.annotate(
+            label, point, (-7, 0), textcoords="offset points", color=color, fontsize=9, ha="right", va="center"
+        )
     axes.axhline(rows[0]["baseline_ms"], color="black", linestyle=":", label="the three bare matmuls")
-    axes.set(xlabel="Peak memory, gradients included (GiB)", ylabel="Time (ms)", xlim=(0.5, 70), ylim=(20, 750))
+    axes.set(xlabel="Peak memory, gradients included (GiB)", ylabel="Time (ms)", xlim=(0.21, 85), ylim=(14, 750))
     log_ticks(axes.xaxis, [0.5, 1, 2, 4, 8, 16, 32])
     log_ticks(axes.yaxis, [20, 30, 50, 100, 200, 500])
     axes.set_title("GRPO step: 16,384 tokens, H = 2,048, V = 151,936, bf16")
@@ -107,6 +109,13 @@ def learning(saved, reward, entropy):
         text.set_parse_math(False)
 
 
+def recipe(saved, reward, entropy):
+    row = rows_of(saved, "recipe")[-1]
+    for axes, name in ((reward, "reward"), (entropy, "entropy")):
+        axes.plot(range(1, len(curve := row[f"{name}_curve"]) + 1), curve, "o-", color=OURS)
+        axes.set(xlabel="Step", ylabel=f"Mean {name}", ylim=(0, None))
+
+
 def plot(saved, draw, panels):
     """The bytes of a PNG file."""
     from matplotlib.figure import Figure
@@ -127,7 +136,7 @@ def main(names):
     try:
         saved = merged(map(Path, names))
         texts = pages(saved)
-        panels = {time_against_memory: 1, memory_against_tokens: 1, learning: 2}
+        panels = {time_against_memory: 1, memory_against_tokens: 1, learning: 2, recipe: 2}
         plots = {draw.__name__: plot(saved, draw, count) for draw, count in panels.items()}
     except (OSError, ValueError) as error:
         raise SystemExit(str(error)) from None

@@ -48,32 +48,6 @@ def full_logits_compiled(job):
     return under_own_loss(job, torch.compile(_full_logps(job.workload.softcap), dynamic=False))
 
 
-def full_logits_with_metrics(job):
-    """Eager full logits, with what our default metrics report: the entropy, and statistics of the ratio."""
-    data, inputs = data_for(job.workload), problem_for(job).inputs
-
-    def forward(hidden, weight):
-        everything = (hidden @ weight.T).float().log_softmax(-1)
-        logps, old, a = (
-            everything.gather(-1, data.ids[..., None])[..., 0],
-            inputs["old_logps"],
-            data.advantages[:, None],
-        )
-        ratio, weights = (logps - old).exp(), data.mask / data.mask.sum(1, keepdim=True) / len(data.mask)
-        with torch.no_grad():
-            entropy, low, high = -(everything.exp() * everything).sum(-1), ratio < 0.8, ratio > 1.2
-            means = logps, old, entropy, ratio, ratio - 1 - ratio.log(), low | high, a
-            sums = ratio, ratio.square(), (low & (a < 0)) | (high & (a > 0)), 1
-            forward.metrics = (
-                [(each * weights).sum() for each in means],
-                [(each * data.mask).sum() for each in sums],
-                a.aminmax(),
-            )
-        return -(torch.minimum(ratio * a, ratio.clamp(0.8, 1.2) * a) * weights).sum(), logps
-
-    return step_of(job, forward)
-
-
 def torch_linear_cross_entropy(job):
     _require(job, cpu=True)
     if not hasattr(torch.nn.functional, "linear_cross_entropy"):

@@ -87,13 +87,6 @@ def duels():
         return contenders.policy_loss(job(**RECIPE, metrics="none"))
 
     yield "basic metrics, against none", job(**RECIPE), contenders.policy_loss, without_metrics
-    small = job(on=Workload(length=128, width=1024))
-    yield (
-        "1,024 tokens at H = 1024, against eager full logits",
-        small,
-        contenders.policy_loss,
-        peers.full_logits_with_metrics,
-    )
 
 
 def shapes():

@@ -44,7 +44,8 @@ TIMED = HEADS | {"fused_head, grad_samples=256": partial(fused_head, grad_sample
 def in_blocks(module, query, key, value, attention_mask, scaling, **_):
     """Causal attention within blocks. It takes the memory of flash attention over the whole, in linear time."""
     blocks = (
-        each.transpose(1, 2).unflatten(1, (-1, min(BLOCK, each.shape[2]))).flatten(0, 1).transpose(1, 2) for each in (query, key, value)
+        each.transpose(1, 2).unflatten(1, (-1, min(BLOCK, each.shape[2]))).flatten(0, 1).transpose(1, 2)
+        for each in (query, key, value)
     )
     mixed = torch.nn.functional.scaled_dot_product_attention(*blocks, is_causal=True, scale=scaling, enable_gqa=True)
     return mixed.transpose(1, 2).reshape(len(query), -1, *query.shape[1::2]), None
