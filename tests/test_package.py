@@ -25,7 +25,7 @@ SIGNATURES = {
     PolicyLoss: "loss_type='grpo', **options",
     PolicyLoss.forward: "self, hidden, head, token_ids, *, advantages=None, mask=None, old_logps=None, ref_logps=None, "
     "gen_logps=None, rollout_weights=None, cu_seqlens=None, segment_ids=None, sequence_group=None, temperature=None, "
-    "support_ids=None, score_ids=None, loop_weights=None, step=None, extras=None",
+    "support_ids=None, score_ids=None, gen_score_logps=None, loop_weights=None, step=None, extras=None",
     token_stats: "hidden, head, token_ids, *, mask=None, cu_seqlens=None, segment_ids=None, support_ids=None, "
     f"score_ids=None, entropy=True, full_logps=False, top_logps=None, logsumexp=False, {ENGINE}",
     DistillationLoss: "loss_type='forward_kl', **options",
@@ -60,13 +60,16 @@ OWN_OPTIONS = {
     "gmpo": "epsilon_low=0.4, epsilon_high=None",
     "clip_cov": f"{PPO}, clip_cov_ratio=0.0002, clip_cov_lb=1.0, clip_cov_ub=5.0",
     "kl_cov": "kl_cov_ratio=0.0002, ppo_kl_coef=0.1",
+    **dict.fromkeys(["dppo_tv", "dppo_kl"], "epsilon_low=0.2, epsilon_high=None, delta=20.0"),
+    "dro": f"dro_beta={inspect.Parameter.empty}",
+    "score_centering": "score_centering_min=0.5, score_centering_max=5.0",
     "rltt": "loop_weight_exponent=0.0",
 }
 SHARED_OPTIONS = {
     "general": "importance_sampling_level, temperature=1.0, metrics='auto', pipeline_parallel=1",
     "engine": ENGINE.removeprefix("temperature=1.0, "),
     "normalizer": "normalizer, max_completion_length=None",
-    "penalties": "beta=0.0, kl_estimator='k3', use_bias_correction_kl=True, entropy_coef=0.0",
+    "penalties": "beta=0.0, kl_estimator='k3', use_bias_correction_kl=True, entropy_coef=0.0, z_loss_coef=0.0",
     "selection": "top_entropy_quantile=1.0, off_policy_mask_threshold=None",
     "correction": "rollout_correction=None, force_on_policy_tis=False, truncated_importance_sampling_ratio=None, "
     "truncated_importance_sampling_ratio_min=None",

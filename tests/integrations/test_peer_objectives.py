@@ -1,12 +1,15 @@
 """The objectives that come from verl and from TRL's asynchronous trainer, against their own code."""
 
 from collections import defaultdict
+from importlib import import_module, reload
+from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
+from bench.peers import bare_import
 from fused_head import PolicyLoss
 
 from .. import dense
@@ -22,6 +25,14 @@ def assert_equal(kind, inputs, options, loss, leaves):
     return PolicyLoss(kind, **options)(CASE.hidden, CASE.weight, CASE.ids, mask=CASE.mask, **inputs).metrics
 
 
+@pytest.fixture(scope="module")
+def algorithms():
+    # Other tests leave `verl.utils` imported without its `__init__`, whose names the objectives need.
+    reload(bare_import("verl.utils"))
+    return import_module("verl.trainer.ppo.core_algos")
+
+
+@pytest.mark.skipif(not (find_spec("verl") and find_spec("ray")), reason="needs verl and ray")
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -33,8 +44,8 @@ def assert_equal(kind, inputs, options, loss, leaves):
     ],
     ids=str,
 )
-def test_verl(kind, options):
-    algorithms, omegaconf = pytest.importorskip("verl.trainer.ppo.core_algos"), pytest.importorskip("omegaconf")
+def test_verl(algorithms, kind, options):
+    omegaconf = import_module("omegaconf")
     config = dict(
         clip_ratio=0.2, clip_ratio_low=options.get("epsilon_low"), clip_ratio_high=options.get("epsilon_high")
     )
