@@ -1,6 +1,6 @@
 """Compile every kernel that the public API launches, for one GPU architecture, with no GPU. Prints JSON.
 
-Usage: python -m tests.compile_kernels 90. Launches only compile, so the tensors hold rubbish.
+Usage: python -m tests.compile_kernels 90 [NAME ...]. Launches only compile, so the tensors hold rubbish.
 """
 
 import json
@@ -21,13 +21,14 @@ from fused_head.engine import problem, tiling
 from fused_head.engine.backends import triton_sparse
 
 
-def compile_only(architecture):
-    """Turn launches into compilations, and return the dict that collects them."""
+def compile_only(architecture, names):
+    """Turn launches into compilations, of all kernels or those in `names`, and return the dict that collects them."""
     kernels, run = {}, triton.JITFunction.run
 
     def warm_up(self, *args, grid, warmup, **kwargs):
-        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
-        kernels[kernel.hash] = kernel
+        if not names or self.fn.__name__ in names:
+            kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+            kernels[kernel.hash] = kernel
 
     target = GPUTarget("cuda", architecture, 32)
     triton.runtime.driver.set_active(
@@ -87,7 +88,7 @@ def serialised(kernel):
 
 
 if __name__ == "__main__":
-    kernels = compile_only(int(sys.argv[1]))
+    kernels = compile_only(int(sys.argv[1]), sys.argv[2:])
     exercise(17)
     first = len(kernels)
     for count in (16, 19, 37):

@@ -1,4 +1,6 @@
 import os
+from functools import cache
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -21,6 +23,22 @@ TILES = {
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="without a GPU, also run the tests that are marked slow")
+
+
+def pytest_configure():
+    """Triton's interpreter patches `triton.language` anew at each call inside a kernel, which takes 40% of its time."""
+    if torch.cuda.is_available() or not find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    patch, launch = cache(interpreter._patch_lang), interpreter.GridExecutor.__call__
+
+    def launch_afresh(*args, **kwargs):
+        # A launch undoes its patches when it ends.
+        patch.cache_clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch, launch_afresh
 
 
 def pytest_runtest_setup(item):

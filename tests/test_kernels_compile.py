@@ -25,13 +25,15 @@ KERNELS = {
 
 
 @pytest.mark.parametrize(
-    "architecture", [89, 90, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 100, 120))]
+    ("architecture", "only"),
+    [(89, ["score_tiles"]), (90, []), *(pytest.param(each, [], marks=pytest.mark.slow) for each in (80, 89, 100, 120))],
+    ids=str,
 )
-def test_kernels_compile(architecture):
+def test_kernels_compile(architecture, only):
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "tests.compile_kernels", str(architecture)]
+    command = [sys.executable, "-m", "tests.compile_kernels", str(architecture), *only]
     report = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
-    assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
+    assert {kernel["name"] for kernel in report["kernels"]} == (set(only) or KERNELS)
     assert report["recompiled"] == 0
     for kernel in report["kernels"]:
         assert kernel["shared"] <= 1024 * SHARED_KIB[architecture] and not kernel["serialised"], kernel
