@@ -54,15 +54,16 @@ $(VENV)/torch.ready $(VENVS)/setups/torch.ready:
 	$(@D)/bin/pip install '$(TORCH)'
 	touch $@
 
+# TORCH is named again below, or pip may replace that build to satisfy another package.
 $(VENV)/demo.ready: $(VENV)/torch.ready pyproject.toml
-	$(BIN)/pip install -e '.[demo]'
+	$(BIN)/pip install -e '.[demo]' '$(TORCH)'
 	touch $@
 
 $(VENV)/dev.ready: $(VENV)/torch.ready pyproject.toml
-	$(BIN)/pip install -e '.[dev]' $(PINS)
+	$(BIN)/pip install -e '.[dev]' '$(TORCH)' $(PINS)
 	$(BIN)/pip install --no-deps $(BARE_PEERS)
 	touch $@
 
 $(VENVS)/setups/setups.ready: $(VENVS)/setups/torch.ready pyproject.toml
-	$(@D)/bin/pip install -e '.[setups]'
+	$(@D)/bin/pip install -e '.[setups]' '$(TORCH)'
 	touch $@
