@@ -2,6 +2,7 @@ import os
 from functools import cache
 from importlib.util import find_spec
 
+import numpy
 import pytest
 import torch
 
@@ -26,11 +27,17 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    """Triton's interpreter patches `triton.language` anew at each call inside a kernel, which takes 40% of its time."""
+    """Mend two things in Triton's interpreter."""
     if torch.cuda.is_available() or not find_spec("triton"):
         return
     from triton.runtime import interpreter
 
+    # A GPU's maximum and minimum skip a NaN. Those of Triton 3.6's interpreter return it.
+    builder = interpreter.InterpreterBuilder
+    builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, numpy.fmax)
+    builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, numpy.fmin)
+
+    # It patches `triton.language` anew at each call inside a kernel, which takes 40% of its time.
     patch, launch = cache(interpreter._patch_lang), interpreter.GridExecutor.__call__
 
     def launch_afresh(*args, **kwargs):

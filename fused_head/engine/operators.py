@@ -140,7 +140,7 @@ def _room(spec: Spec, like: Tensor) -> Kept | Chunk:
         return Kept(Entries.empty(like, spec.slots), Entries.empty(like, spec.slots) if spec.draws == 2 else None)
     rows, columns = _kept_rows(spec), spec.tiling.columns if spec.tiling else 1
     tiles, dtype = cdiv(spec.shard.widest, columns), spec.stored_dtype(spec.store(ANY_GRADS))
-    sizes = rows * tiles * 3 * bool(spec.tiling), rows * bool(spec.truncation)
+    sizes = rows * tiles * 3 if spec.tiling else 0, rows if spec.truncation else 0
     return Chunk(like.new_empty(rows * tiles * columns + 8, dtype=dtype), *(like.new_empty(size + 8) for size in sizes))
 
 

@@ -6,8 +6,11 @@ import pytest
 import torch
 
 from fused_head import PolicyLoss, attach
+from fused_head.integrations.transformers import traced
 
 from .models import batch, gradient_error, gradients, tiny
+
+NEW_TORCH = pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13")
 
 
 def compiled(model):
@@ -21,6 +24,7 @@ def packed(cut):
     return dict(input_ids=ids, labels=ids, position_ids=positions)
 
 
+@NEW_TORCH
 @pytest.mark.parametrize(
     ("family", "batches"),
     [
@@ -31,10 +35,10 @@ def packed(cut):
 )
 def test_it_gives_the_uncompiled_result(family, batches):
     model = attach(tiny(family, num_hidden_layers=1))
-    traced, head_fn = compiled(model), partial(PolicyLoss("gspo"), advantages=torch.tensor([1.0, -2]))
+    graph, head_fn = compiled(model), partial(PolicyLoss("gspo"), advantages=torch.tensor([1.0, -2]))
     for later, inputs in enumerate(batches):
         with torch.compiler.set_stance("fail_on_recompile" if later else "default"):
-            out, rest = traced(**inputs, head_fn=head_fn)
+            out, rest = graph(**inputs, head_fn=head_fn)
         found = gradients(model, out.loss)
         model.zero_grad()
         expected = model(**inputs, head_fn=head_fn)[0]
@@ -43,6 +47,7 @@ def test_it_gives_the_uncompiled_result(family, batches):
         model.zero_grad()
 
 
+@NEW_TORCH
 def test_packed_sequences_that_would_see_each_other_give_nan():
     inputs, model = packed(3), compiled(attach(tiny(num_hidden_layers=1)))
     out, _ = model(**inputs, attention_mask=torch.ones_like(inputs["labels"]), head_fn=PolicyLoss("cross_entropy"))
@@ -54,3 +59,10 @@ def test_another_way_to_pack_is_named():
         compiled(attach(tiny()))(
             **packed(3), cu_seq_lens_q=torch.tensor([0, 3, 9]), head_fn=PolicyLoss("cross_entropy")
         )
+
+
+def test_an_older_torch_is_named(monkeypatch):
+    if torch.__version__ >= "2.13":
+        monkeypatch.setattr(traced, "DYNAMO_SWAPS_FORWARD", False)
+    with pytest.raises(Exception, match=r"Upgrade to torch 2\.13"):
+        compiled(attach(tiny()))(**batch(count=2), head_fn=PolicyLoss("cross_entropy"))

@@ -69,7 +69,7 @@ def test_a_mask_for_each_type_of_layer():
 
 def test_a_block_mask_of_flex_attention():
     visible = marks(TWO_ROWS)["blocks alone"]["attention_mask"]
-    mask = create_block_mask(lambda row, _, query, key: visible[row, 0, query, key], 2, 1, 9, 9, device="cpu")
+    mask = create_block_mask(lambda row, head, query, key: visible[row, head, query, key], 2, 1, 9, 9, device="cpu")
     starts = find_starts(dict(attention_mask=mask), torch.Size((2, 9)), torch.zeros(2, 9))
     assert torch.equal(starts, marks(TWO_ROWS)["positions"]["position_ids"] == 0)
 

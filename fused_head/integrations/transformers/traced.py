@@ -17,12 +17,17 @@ from .packing import Inputs, form_of, restarts_of
 from .probing import find_leak, find_transform
 from .targets import Targets
 
+# Earlier releases of Dynamo cannot replace a module's forward and put it back.
+DYNAMO_SWAPS_FORWARD = torch.__version__ >= "2.13"
+
 
 def run_traced(model: Any, inputs: Inputs, targets: Targets, head_fn: Callable[..., Any]) -> tuple[Any, Any]:
     """The result of `head_fn`, and the model's output. `inputs` has no labels."""
     head, form = model.get_output_embeddings(), form_of(inputs)
     if form not in ((), ("position_ids",)) or (targets.needs_shift and targets.bound.get("cu_seqlens") is not None):
         raise untraceable("a batch that is packed by more than 2-D position_ids", "Pass only those, or pad the batch")
+    if torch.compiler.is_dynamo_compiling() and not DYNAMO_SWAPS_FORWARD:
+        raise untraceable("an attached model with this torch", "Upgrade to torch 2.13, or compile without fullgraph")
     scale, softcap, problem = _probed(model, bool(form))
     if problem:
         raise untraceable(problem)
