@@ -9,6 +9,7 @@ import copy
 import os
 import random
 import re
+import sys
 from functools import partial
 
 import torch
@@ -124,7 +125,6 @@ def train(model=MODEL, steps=24, seed=0):
         print(f"Mean reward went from {history[0]['reward']:.2f} to {history[-1]['reward']:.2f}. The last sample:")
         print(repr(tokenizer.decode(batch["input_ids"][-1], skip_special_tokens=True)))
     if mesh:
-        # A gloo thread that frees the last collective's tensors while Python exits aborts the process.
         dist.barrier()
         dist.destroy_process_group()
     return history
@@ -136,3 +136,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=24, choices=range(1, 100_001), metavar="N")
     parser.add_argument("--seed", type=int, default=0)
     train(**vars(parser.parse_args()))
+    if "WORLD_SIZE" in os.environ and DEVICE == "cpu":
+        # gloo's threads outlive their group, and abort the process if they free a tensor while Python shuts down.
+        sys.stdout.flush()
+        os._exit(0)

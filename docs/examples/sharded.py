@@ -1,6 +1,7 @@
 """One GSPO update under FSDP2, with the head in its own unit. Start it with torchrun, on GPUs or on the CPU."""
 
 import os
+import sys
 from functools import partial
 
 import torch
@@ -33,6 +34,9 @@ optimizer.step()
 metrics = step.merge_metrics([out.metrics])
 if dist.get_rank() == 0:
     print(f"{metrics['num_tokens']:.0f} tokens on {dist.get_world_size()} ranks, entropy {metrics['entropy']:.3f}")
-# A gloo thread that frees the last collective's tensors while Python exits aborts the process.
 dist.barrier()
 dist.destroy_process_group()
+if device == "cpu":
+    # gloo's threads outlive their group, and abort the process if they free a tensor while Python shuts down.
+    sys.stdout.flush()
+    os._exit(0)

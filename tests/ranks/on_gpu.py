@@ -1,5 +1,6 @@
 """What one GPU can show of several ranks. Usage: python -m tests.ranks.on_gpu gloo|nccl FOLDER."""
 
+import os
 import sys
 import warnings
 from functools import partial
@@ -69,7 +70,10 @@ def run(rank, backend, folder):
     ranks, scenario = RUNS[backend]
     dist.init_process_group(backend, store=dist.FileStore(f"{folder}/store", ranks), rank=rank, world_size=ranks)
     scenario(rank)
+    dist.barrier()
     dist.destroy_process_group()
+    # As a forked rank does: gloo's threads abort the process if they free a tensor while Python shuts down.
+    os._exit(0)
 
 
 if __name__ == "__main__":
