@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from fused_head import LogicalStep, PolicyLoss, token_stats
-from fused_head.profile.peak import with_peak
 
 from . import test_distillation, test_score_ids
 from .cases import assert_same_bits, check_loss, check_stats, make_case, our_loss, our_stats, relative_error
@@ -21,21 +20,6 @@ pytestmark = pytest.mark.gpu
 def test_many_tiles(dtype, options):
     case = make_case(dtype, shape=(5, 477), width=1100, vocabulary=50_257)
     check_loss(case, "sapo", case.rollout("old"), scale=1024.0, chunk_size=1000, **options)
-
-
-@pytest.mark.parametrize("options", [{}, dict(entropy_coef=0.1), dict(top_k=151_000)], ids=str)
-@pytest.mark.xdist_group("tens of GiB")
-def test_joined_chunks_add_at_most_the_weight_s_gradient_to_the_peak(options):
-    def peak(count, **more):
-        hidden = torch.randn(1, count, 2048, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-        ids, loss_fn = (hidden[0] @ weight.T).argmax(1)[None], PolicyLoss(**options, **more)
-        advantages, weight.grad = torch.ones(1, device="cuda"), None
-        return with_peak(lambda: loss_fn(hidden, weight, ids, advantages=advantages).loss.backward(), "cuda")[1]
-
-    weight = torch.randn(151_936, 2048, device="cuda", dtype=torch.bfloat16).div_(45).requires_grad_()
-    size = 2048 if "top_k" in options else 4096
-    # The fifth is for the tiles' sums and the weighted hidden states, which double too.
-    assert peak(2 * size) <= peak(2 * size, chunk_size=size) + 1.2 * weight.nbytes
 
 
 @pytest.mark.parametrize("chunk_size", [None, 1024])

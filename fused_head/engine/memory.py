@@ -20,6 +20,8 @@ BYTES_PER_TOP_ID = 768
 SORT_BYTES = 3 * (4 + 8)
 # CUDA sorts rows of up to this length in place.
 SHORT_SORT = 4096
+# A dW that is rounded from float32 is written in at most this many parts, each a multiple of this many rows.
+ROUNDED_PARTS, ROUNDED_ROWS = 4, 4096
 # How many of the torch back end's temporaries are alive at once, at most, counting a sort's indices and scratch.
 STRIP_TEMPORARIES = 16
 
@@ -54,7 +56,7 @@ def workspace_bytes(schedule: Schedule, spec: Spec, store: Store, size: int, lat
         # The scaled hidden states are freed before dX is made, and under EARLY_HIDDEN_GRAD the tiles' sums before dW.
         sums = size * _tile_sums(spec, vocabulary) * early
         freed = min(min(scaled, _hidden_gradient(spec)) + sums, gradient_bytes(spec))
-        return held + chunk + scaled - freed + _hidden_sums(spec) + _rounding(spec, vocabulary)
+        return held + chunk + scaled - freed + _hidden_sums(spec) + _rounding(spec, rows_written_at_once(spec))
     # The last chunk is freed before the gradients take their memory.
     sums = _hidden_sums(spec) + _weight_sums(spec, vocabulary)
     return held + max(chunk + scaled - gradient_bytes(spec), scoring) + sums
@@ -63,6 +65,14 @@ def workspace_bytes(schedule: Schedule, spec: Spec, store: Store, size: int, lat
 def gradient_bytes(spec: Spec) -> int:
     weight = spec.shard.widest * spec.trained_width * spec.grads.weight.itemsize if spec.grads.weight else 0
     return _hidden_gradient(spec) + weight
+
+
+def rows_written_at_once(spec: Spec) -> int:
+    """Of the dW of a call's only chunk. Rounding all of it at once would take more than a longer call does."""
+    vocabulary = spec.shard.widest
+    if not spec.grads.weight or spec.matmul_writes(spec.grads.weight):
+        return vocabulary
+    return min(cdiv(vocabulary, ROUNDED_PARTS * ROUNDED_ROWS) * ROUNDED_ROWS, vocabulary)
 
 
 def held_by_support(spec: Spec) -> int:

@@ -59,7 +59,7 @@ def plan_call(spec: Spec, prediction: GradPrediction) -> Plan:
     predicted = _chunks_at(prediction.cuts or range(spec.rows + 1), active, size) if prediction.predict else []
     # ONE_CHUNK waits for the real gradient, and so keeps the rows that are expected to have none too.
     kept = spec.rows if prediction.other_grads else active
-    one_chunk = kept <= (default + _joined_rows(spec, store, default) if predicted else default)
+    one_chunk = kept <= default or (bool(predicted) and _joins(spec, store, prediction, kept, default))
     one_chunk = one_chunk and _fits(Schedule.ONE_CHUNK, spec, store, kept)
     facts = Facts(
         support=spec.support_size > 0,
@@ -171,12 +171,13 @@ def _top_k_is_sparse(spec: Spec, store: Store) -> bool:
     return fits and (budget is None or _least_workspace(spec.beside(held_by_entries(spec))) <= budget)
 
 
-def _joined_rows(spec: Spec, store: Store, default: int) -> int:
-    """One chunk needs no float32 sums of dW, so a second may join it if it fits in the room that those would take."""
+def _joins(spec: Spec, store: Store, prediction: GradPrediction, rows: int, default: int) -> bool:
+    """One chunk needs no float32 sums of dW, so two run as one if that takes no more memory than running them apart."""
     unasked = spec.options.chunk_size is None and spec.options.max_workspace is None
-    if spec.teacher or not (unasked and spec.grads.weight == spec.matrix_dtype == torch.bfloat16):
-        return 0
-    return min(default, 4 * spec.trained_width // spec.stored_dtype(store).itemsize)
+    if spec.teacher or rows > 2 * default or not (unasked and spec.grads.weight == spec.matrix_dtype == torch.bfloat16):
+        return False
+    joined = Schedule.ONE_CHUNK if prediction.other_grads else Schedule.EARLY_HIDDEN_GRAD
+    return workspace_bytes(joined, spec, store, rows) <= workspace_bytes(Schedule.PREDICTED, spec, store, default)
 
 
 def _default_columns(spec: Spec, chunk_rows: int) -> int:

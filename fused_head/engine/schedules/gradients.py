@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..backends import Backend, ScoreGrad
-from ..memory import BIAS_COLUMNS
+from ..memory import BIAS_COLUMNS, rows_written_at_once
+from ..plan import even_chunks
 
 
 class Gradients(NamedTuple):
@@ -103,8 +104,9 @@ class HeadGrad:
 
     def whole(self, hidden: Tensor, grad: ScoreGrad) -> tuple[Tensor | None, Tensor | None]:
         """The gradients of a call's only chunk."""
-        outputs = self.outputs()
-        self.write(grad.matrix, self.scaled(hidden, grad.row_scale), outputs, slice(None))
+        outputs, scaled = self.outputs(), self.scaled(hidden, grad.row_scale)
+        for part in even_chunks(0, self._vocabulary, rows_written_at_once(self._spec)):
+            self.write(grad.matrix[:, part], scaled, outputs, part)
         return outputs.finished()
 
     def outputs(self, dtype: torch.dtype | None = None) -> HeadPair:

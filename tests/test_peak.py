@@ -1,0 +1,101 @@
+"""A call that does not recompute takes no more memory than a longer one."""
+
+from bisect import bisect_left
+from functools import partial
+
+import pytest
+import torch
+
+from fused_head import PolicyLoss
+from fused_head.engine.choice import Schedule
+from fused_head.engine.memory import gradient_bytes
+from fused_head.profile.peak import with_peak
+from fused_head.profile.plans import estimated_plan, watching_plans
+from fused_head.profile.steps import HeadShape, Shape
+
+from .cases import check_loss, make_case
+
+HEADS = [HeadShape(2048, 151_936), HeadShape(896, 151_936), HeadShape(4096, 128_256), HeadShape(2304, 256_000)]
+OPTIONS = [{}, dict(entropy_coef=0.1), dict(top_p=0.9)]
+HALVES = [torch.bfloat16, torch.float16]
+
+
+def plan_on_a_gpu(tokens, head=HEADS[0], dtype=torch.bfloat16, **options):
+    return estimated_plan(Shape(1, tokens, head, dtype, "cuda"), "grpo", options)
+
+
+def measured_peak(tokens, weight, **options):
+    hidden = torch.randn(1, tokens, weight.shape[1]).to(weight).requires_grad_()
+    ids, loss_fn = (hidden[0] @ weight.T).argmax(1)[None], PolicyLoss(**options)
+    advantages, weight.grad = torch.ones(1, device=weight.device), None
+    return with_peak(lambda: loss_fn(hidden, weight, ids, advantages=advantages).loss.backward(), weight.device.type)[1]
+
+
+@pytest.mark.parametrize("head", HEADS, ids=lambda head: f"H={head.width}")
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("options", [*OPTIONS, dict(top_k=50), dict(grad_samples=256)], ids=str)
+def test_the_planned_peak_grows_with_the_tokens(head, dtype, options):
+    # A chunk's default size is a multiple of 1,024, so one more token changes the schedule.
+    counts = [count + more for count in range(1024, 9217, 1024) for more in (0, 1)]
+    plan = partial(plan_on_a_gpu, head=head, dtype=dtype, **options)
+    # Joined chunks end anywhere.
+    first = bisect_left(range(1, 9217), True, key=lambda count: plan(count).schedule is Schedule.PREDICTED) + 1
+    plans = map(plan, sorted([*counts, first - 1, first]))
+    peaks = [plan.workspace + gradient_bytes(plan.spec) for plan in plans]
+    assert peaks == sorted(peaks)
+
+
+def test_the_measured_peak_grows_with_the_tokens_on_the_cpu(monkeypatch):
+    weight = torch.randn(32_768, 256).div_(16).bfloat16().requires_grad_()
+    monkeypatch.setattr("fused_head.engine.plan.TORCH_CHUNK_ELEMENTS", 256 * len(weight))
+    peaks = [measured_peak(count, weight) for count in (128, 256, 257, 512)]
+    assert peaks == sorted(peaks)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.xdist_group("tens of GiB")
+def test_the_measured_peak_grows_with_the_tokens_on_a_gpu(dtype, options):
+    weight = torch.randn(151_936, 2048, device="cuda", dtype=dtype).div_(45).requires_grad_()
+    # cuBLAS takes a workspace of its own on its first use in a thread.
+    measured_peak(128, weight, **options)
+    peaks = [measured_peak(count, weight, **options) for count in (2048, 4096, 5632, 8192, 16_384)]
+    assert peaks == sorted(peaks)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options", "schedule"),
+    [
+        (6000, {}, Schedule.EARLY_HIDDEN_GRAD),
+        (5900, dict(entropy_coef=0.1), Schedule.ONE_CHUNK),
+        (6500, {}, Schedule.PREDICTED),
+        (4097, dict(chunk_size=4096), Schedule.PREDICTED),
+        (4097, dict(max_workspace=2**34), Schedule.PREDICTED),
+        (4097, dict(dtype=torch.float16), Schedule.PREDICTED),
+    ],
+    ids=str,
+)
+def test_two_chunks_are_joined_while_that_takes_no_more_memory(tokens, options, schedule):
+    assert plan_on_a_gpu(tokens, **options).schedule is schedule
+
+
+@pytest.mark.triton_only
+@pytest.mark.parametrize(("length", "zeros", "options"), [(40, 0, {}), (40, 0, dict(entropy_coef=0.1)), (80, 2, {})])
+def test_joined_chunks_give_the_right_gradients(backend, monkeypatch, length, zeros, options):
+    monkeypatch.setattr("fused_head.engine.plan.default_chunk_rows", lambda *_: 128)
+    monkeypatch.setattr("fused_head.engine.memory.ROUNDED_ROWS", 128)
+    case = make_case(torch.bfloat16, shape=(4, length), width=256, vocabulary=512)
+    case, plans = case.but(mask=torch.ones_like(case.mask)), []
+    inputs = case.rollout("old")
+    inputs["advantages"][:zeros] = 0
+    with watching_plans(lambda plan, _: plans.append(plan)):
+        check_loss(case, "sapo", inputs, scale=3.0, backend=backend, **options)
+    assert plans[-1].chunks == [slice(0, 160)]
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_the_weight_s_gradient_is_right_when_it_is_rounded_in_parts(backend, monkeypatch, dtype):
+    monkeypatch.setattr("fused_head.engine.memory.ROUNDED_ROWS", 16)
+    case = make_case(dtype, vocabulary=101, bias=True)
+    check_loss(case, "sapo", case.rollout("old"), scale=1024.0, backend=backend)
