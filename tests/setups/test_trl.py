@@ -1,4 +1,4 @@
-"""Our GRPOTrainer against stock TRL on two CPU ranks, with a reference model and several chunks."""
+"""Our head against stock TRL on two CPU ranks, with a reference model or a teacher, and several chunks."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from itertools import product
 import pytest
 import torch
 
-# Each set-up's wrappers of the policy and of the reference model.
+# Each set-up's wrappers of the policy, and of the reference model or the teacher.
 WRAPPERS = {
     "ddp": ["DistributedDataParallel", "{}"],
     "fsdp1": ["FullyShardedDataParallel"] * 2,
@@ -25,23 +25,28 @@ ENVIRONMENT |= dict(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "l
 
 
 @pytest.mark.parametrize("setup", WRAPPERS)
-def test_two_steps_equal_stock_trl(tmp_path, setup):
-    command = [sys.executable, "-m", "tests.setups.trl_worker", setup, str(tmp_path), *CASES]
+@pytest.mark.parametrize("trainer", ["grpo", "distillation"])
+def test_two_steps_equal_stock_trl(tmp_path, trainer, setup):
+    command = [sys.executable, "-m", "tests.setups.trl_worker", trainer, setup, str(tmp_path), *CASES]
     subprocess.run(command, env=os.environ | ENVIRONMENT, timeout=900, check=True)
+    # TRL does not shard a teacher under FSDP.
+    wrappers = [WRAPPERS[setup][0], "{}"] if trainer == "distillation" and "fsdp" in setup else WRAPPERS[setup]
     for case, rank in product(CASES, range(2)):
         result = json.loads((tmp_path / case / f"{rank}.json").read_text())
         ours, stock, errors = result["ours"], result["stock"], result["errors"]
-        print(f"{setup} {case}, rank {rank}: the worst gradient error is {max(errors):.1e}")
+        print(f"{trainer} {setup} {case}, rank {rank}: the worst gradient error is {max(errors):.1e}")
 
-        assert ours["wrappers"] == stock["wrappers"] == [each.format(CASES[case]) for each in WRAPPERS[setup]]
+        assert ours["wrappers"] == stock["wrappers"] == [each.format(CASES[case]) for each in wrappers]
         assert ours["starts_sharded"] == (setup == "zero3")
         assert not ours["warnings"]
-        # Our head gave the gradient of two micro-batches in each of two steps, and scored the reference.
+        # Our head gave the gradient of two micro-batches in each of two steps.
         trained = [call for call in ours["calls"] if call["grad"]]
-        assert len(trained) == 4 and all(call["policy"] and call["chunks"] > 1 for call in trained)
-        assert any(not call["policy"] for call in ours["calls"])
+        assert len(trained) == 4 and len(errors) >= 2
+        if trainer == "grpo":
+            assert all(call["policy"] and call["chunks"] > 1 for call in trained)
+            # It scored the reference too.
+            assert any(not call["policy"] for call in ours["calls"]) and ours["logs"][1]["kl"] > 0
 
-        assert len(errors) >= 2 and ours["logs"][1]["kl"] > 0
         if case.endswith("bf16"):
             # The stock head rounds its logits to bf16, and ours does not.
             assert all(error < 4 * torch.finfo(torch.bfloat16).eps for error in errors)

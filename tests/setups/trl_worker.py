@@ -1,4 +1,4 @@
-"""Two steps of stock TRL's GRPO and of ours, on two gloo ranks. `test_trl.py` starts this, and reads its results."""
+"""Two steps of a stock TRL trainer and of ours, on two gloo ranks. `test_trl.py` starts this, and reads its results."""
 
 import json
 import os
@@ -13,10 +13,21 @@ from accelerate import DistributedType, PartialState
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from fused_head.integrations.trl.distillation import DivergenceCall
 from fused_head.integrations.trl.scoring import FusedCall
 
 from ..integrations.models import gradient_error, tiny
-from ..integrations.trl_runs import PROMPTS, ChunkedGRPOTrainer, build, logs_of, rollouts, saved, trl, whole_error
+from ..integrations.trl_runs import (
+    PROMPTS,
+    ChunkedGRPOTrainer,
+    accelerated,
+    build,
+    logs_of,
+    rollouts,
+    saved,
+    trl,
+    whole_error,
+)
 
 RANKS = 2
 
@@ -47,15 +58,52 @@ def train(make, options, follow=None):
         for place, each in follow[len(found) - 1].items() if follow else ():
             shards[place].copy_(each)
 
-    trainer = build(make, trl.GRPOConfig, data={"prompt": PROMPTS * 2}, **options)
+    trainer = build(make, data={"prompt": PROMPTS * 2}, **options)
     starts_sharded = trainer.model.get_output_embeddings().weight.numel() == 0
     with register_optimizer_step_pre_hook(record):
         trainer.train()
-    wrappers = [type(each).__name__ for each in (trainer.model_wrapped, trainer.ref_model)]
+    other = trainer.ref_model if isinstance(trainer, trl.GRPOTrainer) else next(iter(trainer.teacher_models.values()))
+    wrappers = [type(each).__name__ for each in (trainer.model_wrapped, other)]
     return found, dict(logs=logs_of(trainer), wrappers=wrappers, starts_sharded=starts_sharded)
 
 
-def run(rank, setup, precision, folder):
+def grpo(options, folder):
+    """The stock trainer, ours, their options, and a patch that records the calls of our head in a list."""
+    if options["bf16"]:
+        # Off policy, bf16 rounding would pick a token's side of the clip, and so whether it has a gradient at all.
+        options |= dict(num_iterations=1)
+    options = rollouts(str(folder / "model"), folder, config=trl.GRPOConfig, beta=0.1, **options)
+    calls, score = [], FusedCall.__call__
+
+    def counted(call, *args, **kwargs):
+        output = score(call, *args, **kwargs)
+        calls.append(dict(policy="entropy" in call.outputs, grad=torch.is_grad_enabled()))
+        calls[-1]["chunks"] = int(output.label_mask.sum()) / call.engine_options["chunk_size"]
+        return output
+
+    return trl.GRPOTrainer, ChunkedGRPOTrainer, options, patch.object(FusedCall, "__call__", counted), calls
+
+
+def distillation(options, folder):
+    options |= dict(config=trl.DistillationConfig, model=str(folder / "model"), folder=folder, max_completion_length=6)
+    options |= dict(keywords=dict(teacher_model=str(folder / "teacher" / "model")), beta=0.5)
+    options |= dict(teacher_model_init_kwargs=dict(device_map=None))
+    calls, method = [], DivergenceCall.__call__
+
+    def counted(call, *args, **kwargs):
+        calls.append(dict(grad=torch.is_grad_enabled()))
+        return method(call, *args, **kwargs)
+
+    def ours(*args, **kwargs):
+        return accelerated(trl.DistillationTrainer(*args, **kwargs))
+
+    return trl.DistillationTrainer, ours, options, patch.object(DivergenceCall, "__call__", counted), calls
+
+
+TRAINERS = {"grpo": grpo, "distillation": distillation}
+
+
+def run(rank, trainer, setup, precision, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS))
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=RANKS)
     if setup != "ddp":
@@ -66,26 +114,14 @@ def run(rank, setup, precision, folder):
     if setup.startswith("zero"):
         # DeepSpeed would compile a shared-memory all-reduce for CPUs. Without it, it uses gloo's.
         patch("deepspeed.comm.torch.build_shm_op", return_value=None).start()
-    options = dict(beta=0.1, use_cpu=setup == "ddp", bf16=precision == "bf16")
     # At a lower temperature a tiny tied model repeats one token, which leaves no advantage and so no gradient.
-    options |= dict(temperature=5.0, model_init_kwargs=dict(device_map=None))
-    if precision == "bf16":
-        # Off policy, bf16 rounding would pick a token's side of the clip, and so whether it has a gradient at all.
-        options["num_iterations"] = 1
-    options = rollouts(str(folder / "model"), folder, **options, **SETUPS[setup])
-    expected, stock = train(trl.GRPOTrainer, options)
-
-    calls, score = [], FusedCall.__call__
-
-    def counted(call, *args, **kwargs):
-        output = score(call, *args, **kwargs)
-        calls.append(dict(policy="entropy" in call.outputs, grad=torch.is_grad_enabled()))
-        calls[-1]["chunks"] = int(output.label_mask.sum()) / call.engine_options["chunk_size"]
-        return output
-
-    with patch.object(FusedCall, "__call__", counted), warnings.catch_warnings(record=True) as warned:
+    options = dict(use_cpu=setup == "ddp", bf16=precision == "bf16", temperature=5.0, **SETUPS[setup])
+    options |= dict(model_init_kwargs=dict(device_map=None))
+    make_stock, make_ours, options, counting, calls = TRAINERS[trainer](options, folder)
+    expected, stock = train(make_stock, options)
+    with counting, warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
-        found, ours = train(ChunkedGRPOTrainer, options, follow=expected)
+        found, ours = train(make_ours, options, follow=expected)
     ours |= dict(calls=calls, warnings=[str(each.message) for each in warned if "fused_head" in str(each.message)])
     error = whole_error if precision == "bf16" else gradient_error
     errors = [error(*pair) for pair in zip(found, expected, strict=True)]
@@ -95,9 +131,10 @@ def run(rank, setup, precision, folder):
 
 
 if __name__ == "__main__":
-    setup, root, *cases = sys.argv[1:]
+    trainer, setup, root, *cases = sys.argv[1:]
     for case in cases:
         (family, precision), folder = case.split("-"), Path(root) / case
         saved(tiny(family), folder)
+        saved(tiny(family, seed=1, hidden_size=48), folder / "teacher")
         # Forked ranks share the imports, which take longer than the training.
-        torch.multiprocessing.start_processes(run, (setup, precision, folder), RANKS, start_method="fork")
+        torch.multiprocessing.start_processes(run, (trainer, setup, precision, folder), RANKS, start_method="fork")
