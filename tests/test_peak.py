@@ -10,13 +10,13 @@ from fused_head import PolicyLoss
 from fused_head.engine.choice import Schedule
 from fused_head.engine.memory import gradient_bytes
 from fused_head.profile.peak import with_peak
-from fused_head.profile.plans import estimated_plan, watching_plans
+from fused_head.profile.plans import estimated_plan
 from fused_head.profile.steps import HeadShape, Shape
 
 from .cases import check_loss, make_case
 
 HEADS = [HeadShape(2048, 151_936), HeadShape(896, 151_936), HeadShape(4096, 128_256), HeadShape(2304, 256_000)]
-OPTIONS = [{}, dict(entropy_coef=0.1), dict(top_p=0.9)]
+OPTIONS = [{}, dict(entropy_coef=0.1), dict(top_p=0.9), dict(top_k=151_000)]
 HALVES = [torch.bfloat16, torch.float16]
 
 
@@ -78,20 +78,6 @@ def test_the_measured_peak_grows_with_the_tokens_on_a_gpu(dtype, options):
 )
 def test_two_chunks_are_joined_while_that_takes_no_more_memory(tokens, options, schedule):
     assert plan_on_a_gpu(tokens, **options).schedule is schedule
-
-
-@pytest.mark.triton_only
-@pytest.mark.parametrize(("length", "zeros", "options"), [(40, 0, {}), (40, 0, dict(entropy_coef=0.1)), (80, 2, {})])
-def test_joined_chunks_give_the_right_gradients(backend, monkeypatch, length, zeros, options):
-    monkeypatch.setattr("fused_head.engine.plan.default_chunk_rows", lambda *_: 128)
-    monkeypatch.setattr("fused_head.engine.memory.ROUNDED_ROWS", 128)
-    case = make_case(torch.bfloat16, shape=(4, length), width=256, vocabulary=512)
-    case, plans = case.but(mask=torch.ones_like(case.mask)), []
-    inputs = case.rollout("old")
-    inputs["advantages"][:zeros] = 0
-    with watching_plans(lambda plan, _: plans.append(plan)):
-        check_loss(case, "sapo", inputs, scale=3.0, backend=backend, **options)
-    assert plans[-1].chunks == [slice(0, 160)]
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)

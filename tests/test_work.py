@@ -72,6 +72,33 @@ def test_matmuls_for_each_live_token(backend, matmuls, kind, given, options, cou
     assert sum(matmuls) == count * mask.sum() * weight.numel()
 
 
+@pytest.mark.parametrize(
+    ("length", "zeros", "options", "chunks"),
+    [
+        (40, False, {}, 1),
+        (40, False, dict(entropy_coef=0.1), 1),
+        (65, False, {}, 3),
+        (80, True, {}, 1),
+        (40, False, dict(chunk_size=128), 2),
+        (40, False, dict(max_workspace=2**30), 2),
+    ],
+    ids=str,
+)
+@pytest.mark.triton_only
+def test_two_default_chunks_are_joined(backend, matmuls, monkeypatch, length, zeros, options, chunks):
+    monkeypatch.setattr("fused_head.engine.plan.default_chunk_rows", lambda *_: 128)
+    monkeypatch.setattr("fused_head.engine.memory.ROUNDED_ROWS", 128)
+    case = make_case(torch.bfloat16, shape=(4, length), width=256, vocabulary=512)
+    case = case.but(mask=torch.ones_like(case.mask))
+    inputs = case.rollout("old")
+    if zeros:
+        inputs["advantages"][::2] = 0
+    check_loss(case, "sapo", inputs, scale=3.0, backend=backend, **options)
+    # Each chunk has three matmuls, and the rows without an advantage have one for each chunk of theirs.
+    # On the CPU, the dW of a single chunk is rounded in four parts.
+    assert len(matmuls) == 3 * chunks + 2 * zeros + 3 * (chunks == 1 and DEVICE == "cpu")
+
+
 def workspace(case, kind="grpo", frozen=False, support=False, **options):
     hidden, weight, bias = case.leaves()
     inputs = case.rollout("old", *["ref"] * ("beta" in options)) | (

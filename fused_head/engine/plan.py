@@ -176,7 +176,7 @@ def _joins(spec: Spec, store: Store, prediction: GradPrediction, rows: int, defa
     unasked = spec.options.chunk_size is None and spec.options.max_workspace is None
     if spec.teacher or rows > 2 * default or not (unasked and spec.grads.weight == spec.matrix_dtype == torch.bfloat16):
         return False
-    joined = Schedule.ONE_CHUNK if prediction.other_grads else Schedule.EARLY_HIDDEN_GRAD
+    joined, _ = choose_schedule(Facts(one_chunk=True, predictable=True, other_grads=bool(prediction.other_grads)))
     return workspace_bytes(joined, spec, store, rows) <= workspace_bytes(Schedule.PREDICTED, spec, store, default)
 
 
