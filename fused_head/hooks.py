@@ -1,7 +1,7 @@
 """All that an integration may use besides the public API and `utils`. These names are private, and may change."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,6 +13,7 @@ from .inputs.modules import read_module, saved_copy
 from .losses.config import Conventions, LossConfig
 from .losses.prediction import prediction_for
 from .losses.registry import Objective, find
+from .options import checked_engine_options
 from .output import LossOutput
 from .policy_loss import check_call, compute_loss
 from .utils.tracing import untraceable
@@ -80,21 +81,3 @@ def ranked_stats(engine_options: Mapping[str, Any], expected: FrameworkLoss | No
 def options_of(loss_type: str) -> list[str]:
     """The names of an objective's own options."""
     return list(find(loss_type).options)
-
-
-def checked_engine_options(engine_options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """An adapter's `engine_options` as a new dict of keywords for the engine, with every name and value checked."""
-    if engine_options is None:
-        return {}
-    if not isinstance(engine_options, Mapping):
-        raise TypeError(f'engine_options is {engine_options!r}; pass a dict, such as {{"backend": "torch"}}.')
-    if "temperature" in engine_options:
-        raise ValueError('engine_options has "temperature", which belongs to the framework; set it there.')
-    known = [field.name for field in fields(EngineOptions)]
-    if unknown := [repr(name) for name in engine_options if name not in known]:
-        raise ValueError(f"engine_options has no option {' or '.join(unknown)}; it takes {', '.join(known)}.")
-    try:
-        EngineOptions(**engine_options)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"engine_options: {error}") from None
-    return dict(engine_options)

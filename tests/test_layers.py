@@ -10,7 +10,7 @@ from fused_head import hooks
 
 from .test_docs import ROOT
 
-API = {"policy_loss", "distillation_loss", "stats", "step", "output", "migration"}
+API = {"policy_loss", "distillation_loss", "stats", "step", "output", "migration", "options"}
 # What each part may import besides itself. The longest name that matches a module counts.
 MAY_IMPORT = {
     "utils": set(),
@@ -23,7 +23,11 @@ MAY_IMPORT = {
     "inputs": {"utils", *(f"engine.{name}" for name in fused_head.engine.__all__)},
     "losses": {"utils", "inputs", *(f"engine.{name}" for name in fused_head.engine.__all__)},
     **{name: {"utils", "engine", "inputs", "losses", *API} for name in (*API, "hooks")},
-    "integrations": {"utils", *fused_head.__all__, *(f"hooks.{name}" for name in hooks.__all__)},
+    "integrations": {
+        *fused_head.__all__,
+        *("utils", "options", "inputs.IGNORED_ID", "inputs.modules", "inputs.model_inputs", "engine.LowRankHead"),
+        *(f"hooks.{name}" for name in hooks.__all__),
+    },
     "profile": {"utils", "engine", "inputs", "losses", *API, "integrations.frameworks"},
 }
 
