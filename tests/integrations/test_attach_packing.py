@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.functional import scaled_dot_product_attention
 
 from fused_head import PolicyLoss, attach, token_stats
-from fused_head.integrations.transformers.packing import find_starts
+from fused_head.inputs.model_inputs import find_starts, scored_tokens
 
 from .models import SIZES, batch, dense_logps, gradient_error, gradients, sharpened, tiny
 
@@ -57,6 +57,32 @@ def test_each_form_gives_each_sequence_alone(form, rows):
     check(tiny(), rows, marks(rows)[form])
 
 
+@pytest.mark.parametrize("labels", ["labels", "shift_labels"])
+@pytest.mark.parametrize("form", [None, *marks(ONE_ROW)])
+def test_scored_tokens_are_those_that_head_fn_gets(form, labels):
+    given = batch(count=2)
+    inputs = {"input_ids": given["input_ids"], labels: given["labels"], **marks(TWO_ROWS).get(form, {})}
+    named, _ = attach(tiny())(**inputs, head_fn=lambda *_, **named: named)
+    mask, segment_ids = scored_tokens(inputs)
+    assert torch.equal(mask, named["mask"]) and (segment_ids is None) == (form is None)
+    assert form is None or torch.equal(segment_ids, named["segment_ids"])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "reason"),
+    [
+        (torch.ones(2, 3), "dict of the model's arguments"),
+        (dict(input_ids=torch.ones(2, 3)), "pass labels="),
+        (dict(labels=[[1, 2]]), "labels must be a tensor"),
+        (dict(shift_labels=torch.ones(3)), r"shift_labels has shape \(3,\)"),
+        (dict(input_ids=torch.ones(1, 9), labels=torch.ones(1, 8), **marks(ONE_ROW)["positions"]), "a label for each"),
+    ],
+)
+def test_scored_tokens_names_what_is_wrong(inputs, reason):
+    with pytest.raises((TypeError, ValueError), match=reason):
+        scored_tokens(inputs)
+
+
 @pytest.mark.parametrize("family", ["gemma2", "gpt2", "qwen3_moe"])
 def test_other_families(family):
     check(tiny(family), ONE_ROW, marks(ONE_ROW)["positions"])
@@ -70,7 +96,7 @@ def test_a_mask_for_each_type_of_layer():
 def test_a_block_mask_of_flex_attention():
     visible = marks(TWO_ROWS)["blocks alone"]["attention_mask"]
     mask = create_block_mask(lambda row, head, query, key: visible[row, head, query, key], 2, 1, 9, 9, device="cpu")
-    starts = find_starts(dict(attention_mask=mask), torch.Size((2, 9)), torch.zeros(2, 9))
+    starts = find_starts(dict(attention_mask=mask, labels=torch.zeros(2, 9)))
     assert torch.equal(starts, marks(TWO_ROWS)["positions"]["position_ids"] == 0)
 
 

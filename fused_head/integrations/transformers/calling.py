@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ... import Head
-from ...utils.checks import check_tensor
+from ...inputs.model_inputs import find_starts, packing_form, read_labels, read_tokens
 from ...utils.tracing import has_fixed_shapes
 from .interception import HeadCall
 from .logits import Transform, Unreproducible
-from .packing import Inputs, find_starts, form_of, kept_apart
+from .packing import Inputs, kept_apart
 from .probing import find_leak, find_transform
 from .targets import Targets
 from .traced import run_traced
@@ -54,17 +54,13 @@ def _by_name(model: Any, args: tuple[Any, ...], head_fn: Any, kwargs: Inputs) ->
     """The model's arguments, all by name and without labels, and what to score."""
     names = _parameters(model) if args else ()
     inputs = dict(**dict(zip(names[: len(args)], args, strict=True)), **kwargs)
-    labels, shift_labels = inputs.pop("labels", None), inputs.pop("shift_labels", None)
-    labels = labels if shift_labels is None else shift_labels
-    tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
     function = head_fn.function if isinstance(head_fn, Watched) else head_fn
     if not callable(function):
         raise TypeError("head_fn must be a function, such as token_stats or partial(loss_fn, advantages=advantages).")
-    if labels is None:
-        raise ValueError("head_fn needs the tokens to score; pass labels= too, with -100 where they are masked.")
-    check_tensor("labels", labels)
-    check_tensor("input_ids", tokens)
-    return inputs, Targets(labels, shift_labels is None, function)
+    labels, needs_shift = read_labels(inputs)
+    read_tokens(inputs)
+    inputs = {name: value for name, value in inputs.items() if name not in ("labels", "shift_labels")}
+    return inputs, Targets(labels, needs_shift, function)
 
 
 @torch.compiler.assume_constant_result
@@ -77,16 +73,16 @@ def _prepared(
     model: Any, forward: Callable[..., Any], findings: Findings, inputs: Inputs, targets: Targets
 ) -> tuple[Inputs, Transform]:
     """The arguments in a form that keeps packed sequences apart, and the model's scale and cap."""
-    tokens, labels = inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"], targets.labels
+    tokens, labels = read_tokens(inputs), targets.labels
     marked = inputs | targets.input_bounds()
     if findings.transform is None:
         findings.transform = find_transform(model, forward, len(tokens), tokens.device)
-    if not (form := form_of(marked)):
+    if not (form := packing_form(marked)):
         return inputs, findings.transform
     form += (model.config.get_text_config()._attn_implementation,)
     if form not in findings.leaks:
         findings.leaks[form] = find_leak(model, forward, len(tokens), tokens.device, marked)
-    targets.starts = find_starts(marked, tokens.shape[:2], labels)
+    targets.starts = find_starts(marked | {"labels": labels})
     if targets.starts is not None:
         inputs = kept_apart(inputs, targets.starts, tokens.device, model.config)
         if findings.leaks[form] is not None:

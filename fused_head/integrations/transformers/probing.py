@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...inputs.model_inputs import block_masks, positions_of, segments_of
 from .head_module import evaluating
 from .interception import HeadCall
 from .logits import Transform, Unreproducible
-from .packing import Inputs, block_masks, kept_apart, positions_of, segments_of, varlen_arguments
+from .packing import Inputs, kept_apart, varlen_arguments
 
 
 def check_early(model: Any) -> None:

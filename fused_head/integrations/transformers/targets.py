@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ... import Head
-from ...hooks import IGNORED_ID
+from ...inputs.layout import IGNORED_ID
+from ...inputs.model_inputs import segments_of, shifted
 from ...utils.checks import check_tensor
-from .packing import Inputs, segments_of
+from .packing import Inputs
 
 
 class Targets:
@@ -35,13 +36,9 @@ class Targets:
                 f"labels has shape {tuple(self.labels.shape)}, but the head gets {tuple(hidden.shape[:-1])} positions; "
                 "give a label for each of input_ids, and leave out logits_to_keep: masked positions cost nothing."
             )
-        token_ids = self.labels.to(hidden.device)
-        if self.needs_shift:
-            hidden, token_ids = hidden[:, :-1], token_ids[:, 1:]
-            if self.starts is not None:
-                # No sequence's last token predicts the next one's first.
-                token_ids = token_ids.masked_fill(self.starts[:, 1:].to(hidden.device), IGNORED_ID)
-        return head_fn(hidden, head, token_ids, mask=self._mask(token_ids), **self._boundaries(hidden.device))
+        token_ids, starts = shifted(self.labels.to(hidden.device), self.starts, self.needs_shift)
+        hidden = hidden[:, :-1] if self.needs_shift else hidden
+        return head_fn(hidden, head, token_ids, mask=self._mask(token_ids), **self._boundaries(starts, hidden.device))
 
     def _mask(self, token_ids: Tensor) -> Tensor:
         live, own = token_ids != IGNORED_ID, self.bound.get("mask")
@@ -55,15 +52,8 @@ class Targets:
             )
         return own * live
 
-    def _boundaries(self, device: torch.device) -> Inputs:
-        ours = {} if self.starts is None else {"segment_ids": self._segments(self.starts).to(device)}
+    def _boundaries(self, starts: Tensor | None, device: torch.device) -> Inputs:
+        ours = {} if starts is None else {"segment_ids": segments_of(starts).to(device)}
         if self.needs_shift and self.input_bounds():
             return {"cu_seqlens": None} | ours
         return ours if self.bound.get("cu_seqlens") is None and self.bound.get("segment_ids") is None else {}
-
-    def _segments(self, starts: Tensor) -> Tensor:
-        segments = segments_of(starts)
-        if not self.needs_shift:
-            return segments
-        # The masked slot between two sequences goes to the later one, unless the earlier one would then have no slot.
-        return torch.where(starts.cumprod(1)[:, 1:].bool(), segments[:, :-1], segments[:, 1:])

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...hooks import read_module
+from ...inputs.model_inputs import packing_form, restarts_of
+from ...inputs.modules import read_module
 from ...utils.tracing import untraceable
 from .head_module import is_patched
 from .logits import Transform, known_logits
-from .packing import Inputs, form_of, restarts_of
+from .packing import Inputs
 from .probing import find_leak, find_transform
 from .targets import Targets
 
@@ -23,7 +24,7 @@ DYNAMO_SWAPS_FORWARD = torch.__version__ >= "2.13"
 
 def run_traced(model: Any, inputs: Inputs, targets: Targets, head_fn: Callable[..., Any]) -> tuple[Any, Any]:
     """The result of `head_fn`, and the model's output. `inputs` has no labels."""
-    head, form = model.get_output_embeddings(), form_of(inputs)
+    head, form = model.get_output_embeddings(), packing_form(inputs)
     if form not in ((), ("position_ids",)) or (targets.needs_shift and targets.bound.get("cu_seqlens") is not None):
         raise untraceable("a batch that is packed by more than 2-D position_ids", "Pass only those, or pad the batch")
     if torch.compiler.is_dynamo_compiling() and not DYNAMO_SWAPS_FORWARD:
