@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import Head
-from ...inputs.layout import IGNORED_ID
+from ...inputs import IGNORED_ID
 from ...inputs.model_inputs import segments_of, shifted
 from ...utils.checks import check_tensor
 from .packing import Inputs
