@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Partial
 
 from .. import Head, token_stats
-from ..hooks import checked_engine_options
+from ..options import checked_engine_options
 from ..utils.checks import check_choice
 from .frameworks import find_hook, missing_hook
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fused_head import PolicyLoss, attach
-from fused_head.integrations.transformers import traced
+from fused_head.integrations.transformers import calling
 
 from .models import batch, gradient_error, gradients, tiny
 
@@ -63,6 +63,6 @@ def test_another_way_to_pack_is_named():
 
 def test_an_older_torch_is_named(monkeypatch):
     if torch.__version__ >= "2.13":
-        monkeypatch.setattr(traced, "DYNAMO_SWAPS_FORWARD", False)
+        monkeypatch.setattr(calling, "DYNAMO_SWAPS_FORWARD", False)
     with pytest.raises(Exception, match=r"Upgrade to torch 2\.13"):
         compiled(attach(tiny()))(**batch(count=2), head_fn=PolicyLoss("cross_entropy"))

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ... import DistillationLoss, Head, PolicyLoss
-from ...hooks import IGNORED_ID, checked_engine_options
+from ...inputs import IGNORED_ID
+from ...options import checked_engine_options
 from ...utils.checks import check_count, check_number, check_tensor
 from ..divergences import divergence_loss
 from .options import number

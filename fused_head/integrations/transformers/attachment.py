@@ -9,16 +9,20 @@ from functools import wraps
 from types import MethodType
 from typing import Any, NoReturn, TypeVar
 
-from torch import nn
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.hooks import RemovableHandle
 
-from .calling import Findings, run_head_fn
+from ...utils.tracing import has_fixed_shapes
+from .calling import ProbeResults, Watched, run_head_fn
+from .interception import find_transform, tied
 from .logits import Unreproducible
-from .probing import check_early
-from .watching import add_hooks
 
 Model = TypeVar("Model", bound=nn.Module)
 ATTRIBUTE = "_fused_head"
+BYPASSED = "head_fn was ignored, since the model's forward was replaced after attach; call attach(model) again."
 # Takes the model and a call's arguments, among which is the keyword that it is registered for.
 Route = Callable[..., Any]
 
@@ -33,7 +37,7 @@ class Attachment:
     wrapped: dict[Callable[..., Any], Callable[..., Any]] = field(default_factory=dict)
     routes: dict[str, Route] = field(default_factory=dict)
     hooks: list[RemovableHandle] = field(default_factory=list)
-    findings: Findings = field(default_factory=Findings)
+    probes: ProbeResults = field(default_factory=ProbeResults)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Attachment":
         return Attachment(**deepcopy(vars(self), memo))
@@ -53,7 +57,7 @@ def attach(model: Model) -> Model:
     """
     base = _causal_model(model)
     with _naming(base):
-        check_early(base)
+        _check_early(base)
     attachment = vars(base).setdefault(ATTRIBUTE, Attachment(base.forward))
     if getattr(base.forward, "__func__", None) not in attachment.wrapped:
         attachment.forward = base.forward
@@ -62,9 +66,9 @@ def attach(model: Model) -> Model:
         wrapper.__wrapped__ = _wrapper(base, vars(base).get("_original_forward", base.forward))
         base.forward = MethodType(wrapper, base)
     _remove_hooks(attachment)
-    attachment.hooks = add_hooks(model, base)
+    attachment.hooks = _add_hooks(model, base)
     attachment.routes["head_fn"] = call_with_head_fn
-    attachment.findings = Findings()
+    attachment.probes = ProbeResults()
     return model
 
 
@@ -133,7 +137,7 @@ def _wrapper(model: nn.Module, inner: Callable[..., Any]) -> Any:
 def call_with_head_fn(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
     attachment = vars(model)[ATTRIBUTE]
     with _naming(model):
-        return run_head_fn(model, attachment.forward, attachment.findings, *args, **kwargs)
+        return run_head_fn(model, attachment.forward, attachment.probes, *args, **kwargs)
 
 
 @contextmanager
@@ -142,3 +146,75 @@ def _naming(model: nn.Module) -> Iterator[None]:
         yield
     except Unreproducible as error:
         raise ValueError(f"attach cannot reproduce the logits of {type(model).__name__}: {error}.") from error
+
+
+def _check_early(model: Any) -> None:
+    """Refuse now what the first call would refuse, if the model can run already.
+
+    With several ranks it never runs: the model may be sharded, or loaded on some ranks only.
+    """
+    if (dist.is_available() and dist.is_initialized()) or any(weight.is_meta for weight in model.parameters()):
+        return
+    try:
+        find_transform(model, model.forward, 1, model.get_input_embeddings().weight.device)
+    except Unreproducible:
+        raise
+    except Exception:
+        # Such as FlashAttention on the CPU or in float32. A real fault shows again in the first call.
+        return
+
+
+def _add_hooks(model: nn.Module, base: Any) -> list[RemovableHandle]:
+    """Hooks stay when a library replaces the forward, and see that `head_fn` has run. `model` is `base` or peft's."""
+    handles = []
+    for module in {model, base}:
+        handles.append(module.register_forward_pre_hook(_before, with_kwargs=True))
+        handles.append(module.register_forward_hook(_after, with_kwargs=True))
+    if base.base_model is not base:
+        # A wrapper that calls `base.forward` skips the hooks of `base`, but an unused keyword ends up in the backbone.
+        handles.append(base.base_model.register_forward_pre_hook(_in_backbone, with_kwargs=True))
+    return handles
+
+
+def _before(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    head_fn = kwargs.get("head_fn")
+    if head_fn is None or isinstance(head_fn, Watched):
+        return None
+    if not has_fixed_shapes(None):
+        _put_last(module._forward_hooks)
+    return args, kwargs | {"head_fn": Watched(head_fn)}
+
+
+@torch.compiler.disable
+def _put_last(hooks: Any) -> None:
+    hooks.move_to_end(next(key for key, hook in hooks.items() if hook is _after))
+
+
+def _in_backbone(_module: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
+    if kwargs.get("head_fn") is not None:
+        raise RuntimeError(BYPASSED)
+
+
+def _after(_module: nn.Module, _args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+    head_fn = kwargs.get("head_fn")
+    if not isinstance(head_fn, Watched):
+        return None
+    if not head_fn.ran:
+        raise RuntimeError(BYPASSED)
+    if has_fixed_shapes(None):
+        return None
+    return (_unrounded(output[0], head_fn.result), *output[1:]) if type(output) is tuple else None
+
+
+@torch.compiler.disable
+def _unrounded(returned: Any, exact: Any) -> Any:
+    """Undo FSDP2's `output_dtype`: in bf16, a log-prob near -10 is up to 0.03 off."""
+
+    def restored(new: Any, old: Any) -> Any:
+        cast = isinstance(new, Tensor) and isinstance(old, Tensor) and new.dtype != old.dtype
+        return tied(new, old)[1] if cast and torch.equal(new, old.to(new)) else new
+
+    (leaves, structure), (originals, original_structure) = tree_flatten(returned), tree_flatten(exact)
+    if structure != original_structure:
+        return returned
+    return tree_unflatten(map(restored, leaves, originals), structure)

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ... import Head
+from ...engine import LowRankHead
+from ...inputs.modules import read_module, saved_copy
 from ...utils.ranks import is_distributed
-from .head_module import check_forward, innermost, is_patched, local_problem
-from .logits import Unreproducible, known_logits, trained_inputs
+from .logits import Transform, Unreproducible, known_logits
 
 
 class HeadCall:
@@ -105,6 +106,103 @@ def _check_arguments(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str
         raise Unreproducible("its head takes more than the hidden states; use the model's own logits")
 
 
+def probe(model: Any, forward: Callable[..., Any], ids: Tensor, **inputs: Any) -> HeadCall:
+    """A forward pass that leaves no trace. Its result is the head's input."""
+    try:
+        with torch.no_grad(), evaluating(model):
+            call = HeadCall(model, lambda hidden, _: hidden, thorough=True).run(
+                forward, input_ids=ids, **inputs | {"use_cache": False}
+            )
+    finally:
+        # Autocast would reuse the weights that it has cast here, which have no gradient.
+        torch.clear_autocast_cache()
+    if call.result.shape[:-1] != ids.shape:
+        raise Unreproducible(f"its head takes {tuple(call.result.shape)} for input_ids of {tuple(ids.shape)}")
+    return call
+
+
+@torch.compiler.disable
+def find_transform(model: Any, forward: Callable[..., Any], rows: int, device: torch.device) -> Transform:
+    call = probe(model, forward, torch.arange(4, device=device).repeat(rows, 1))
+    return Transform.fit(call.given, call.logits)
+
+
+def innermost(module: nn.Module) -> nn.Module:
+    """The head inside FSDP1's wrapper and peft's `modules_to_save`."""
+    inner = module._modules.get("_fsdp_wrapped_module") or saved_copy(module)
+    return module if inner is None else innermost(inner)
+
+
+def local_problem(module: Any, hidden: Any) -> tuple[Tensor, Head]:
+    """Plain tensors from a head's input and parameters. Inside its forward, only tensor parallelism leaves DTensors."""
+    weight: Any = getattr(module, "weight", None)
+    if type(module).forward is not nn.Linear.forward or not is_distributed(weight):
+        try:
+            return hidden, read_module(module)
+        except (TypeError, ValueError) as error:
+            raise Unreproducible(str(error).rstrip(".")) from error
+    mesh = weight.device_mesh
+    if mesh.ndim != 1 or not weight.placements[0].is_shard(0):
+        raise ValueError(
+            f"The head's weight is placed as {weight.placements}; shard it over the vocabulary alone, as "
+            "ColwiseParallel does."
+        )
+    if is_distributed(hidden):
+        # The engine adds the ranks' parts of dX, so its gradient is replicated too.
+        hidden = hidden.full_tensor()
+    bias = None if module.bias is None else module.bias.to_local()
+    return hidden, Head(weight.to_local(), bias=bias, group=mesh.get_group())
+
+
+def is_patched(forward: Any) -> bool:
+    """Whether a head's forward was replaced, on the module or on its class."""
+    homes = {getattr(function, "__globals__", {}).get("__name__") for function in (forward, nn.Linear.forward)}
+    return not homes <= {"torch.nn.modules.linear", "peft.tuners.lora.layer"}
+
+
+def check_forward(module: nn.Module, forward: Any, hidden: Tensor, head: Head) -> None:
+    """Refuse a `forward` that does not compute `head`, or that trains other parameters."""
+    if head.group is not None:
+        raise Unreproducible("the forward of its tensor-parallel head was replaced; restore it")
+    noise = torch.randn(1, 4, hidden.shape[-1], generator=torch.Generator().manual_seed(0), device="cpu").to(hidden)
+    with evaluating(module):
+        theirs, ours = forward(noise), nn.functional.linear(noise.to(head.weight.dtype), head.weight, head.bias)
+        if isinstance(head, LowRankHead):
+            ours = ours + head.down(noise[0]) @ head.up.T
+    rounding = 2 * max(torch.finfo(each.dtype).eps for each in (theirs, ours)) + 1e-5
+    if (
+        theirs.shape != ours.shape
+        or (theirs - ours).abs().max() > rounding * ours.abs().max()
+        or trained_inputs(theirs) != trained_inputs(ours)
+    ):
+        raise Unreproducible(
+            "the forward of its head is not the linear map of that head's weight; undo what has patched it"
+        )
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def trained_inputs(output: Tensor, stop: Any = None) -> set[Any]:
+    """The graph's nodes for the parameters that `output` depends on, other than through the node `stop`."""
+    seen, waiting = {None, stop}, [output.grad_fn]
+    while waiting:
+        node: Any = waiting.pop()
+        # A compiled region is one node, which does not say which of its inputs an output depends on.
+        if node not in seen and "CompiledFunction" not in node.name():
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+    return {node for node in seen if hasattr(node, "variable")}
+
+
 def tied(anchor: Tensor, result: Any) -> tuple[Tensor, Any]:
     """Pass `anchor` and the result through one node of the graph.
 
@@ -125,7 +223,7 @@ class _Tie(torch.autograd.Function):
     def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.zeros = torch.zeros_like(anchor)
         ctx.set_materialize_grads(False)
-        return tuple(each.clone() for each in (anchor, *tensors))
+        return tuple(tensor.clone() for tensor in (anchor, *tensors))
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -1,7 +1,6 @@
 """What a model does to its head's output, found by handing it known logits. Configs spell this too many ways."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,15 +55,3 @@ class Transform:
 
     def onto(self, head: Head) -> Head:
         return replace(head, logit_scale=self.logit_scale, softcap=self.softcap)
-
-
-def trained_inputs(output: Tensor, stop: Any = None) -> set[Any]:
-    """The graph's nodes for the parameters that `output` depends on, other than through the node `stop`."""
-    seen, waiting = {None, stop}, [output.grad_fn]
-    while waiting:
-        node: Any = waiting.pop()
-        # A compiled region is one node, which does not say which of its inputs an output depends on.
-        if node not in seen and "CompiledFunction" not in node.name():
-            seen.add(node)
-            waiting += [each for each, _ in node.next_functions]
-    return {node for node in seen if hasattr(node, "variable")}

@@ -1,11 +1,13 @@
-"""Marking the sequences of a packed batch so that the model sees them."""
+"""Keeping packed sequences apart in a model's forward, and checking that the model does so."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...inputs.model_inputs import block_masks, padding_mask, positions_of
+from ...inputs.model_inputs import block_masks, padding_mask, positions_of, segments_of
+from .interception import probe
 
 Inputs = dict[str, Any]
 
@@ -44,3 +46,61 @@ def varlen_arguments(starts: Tensor, device: torch.device) -> Inputs:
     bounds = torch.cat([starts.flatten().nonzero()[:, 0], torch.tensor([starts.numel()])])
     longest, bounds = int(bounds.diff().max()), bounds.to(device, torch.int32)
     return dict(cu_seq_lens_q=bounds, cu_seq_lens_k=bounds, max_length_q=longest, max_length_k=longest)
+
+
+@torch.compiler.disable
+def find_leak(model: Any, forward: Callable[..., Any], rows: int, device: torch.device, like: Inputs) -> str | None:
+    """Why the model cannot keep sequences apart that are packed as in the call `like`, or None if it can."""
+    starts = (torch.arange(12) % 4 == 0).repeat(rows, 1)
+    inputs = kept_apart(_packed_like(like, starts, device), starts, device, model.config)
+    one, other = [3, 4, 5, 5], [7, 6, 7, 3]
+
+    def between(before: list[int], after: list[int]) -> Tensor:
+        ids = torch.tensor([*before, 4, 5, 6, 7, *after], device=device).repeat(rows, 1)
+        return probe(model, forward, ids, **inputs).result[:, 4:8]
+
+    def change(found: Tensor) -> float:
+        return float(((found - first).float().norm(dim=-1) / first.float().norm(dim=-1)).max())
+
+    try:
+        # Swapping a sequence's neighbours keeps the batch's tokens, and so its rounding, even under FP8.
+        first, again, swapped = between(one, other), between(one, other), between(other, one)
+        # A swap does not show a mask that is misread, so that both neighbours are seen.
+        replaced = between(other, other) if block_masks(like) else first
+    except Exception as error:
+        # Only a call that is really packed is refused.
+        return f"it fails on a small packed batch ({error})"
+    autocast = torch.is_autocast_enabled(first.device.type)
+    loose = torch.finfo(torch.get_autocast_dtype(first.device.type) if autocast else first.dtype).eps ** 0.5
+    # The rounding of an expert's matmul may depend on the order of its tokens.
+    rounding = loose if any("expert" in name for name, _ in model.named_modules()) else 0
+    if change(swapped) > 4 * change(again) + rounding or change(replaced) > 4 * change(again) + loose:
+        return "its attention mask, or a recurrent or convolutional layer, carries one sequence into the next"
+    return None
+
+
+def _packed_like(like: Inputs, starts: Tensor, device: torch.device) -> Inputs:
+    inputs: Inputs = {}
+    segments = segments_of(starts).to(device)
+    if like.get("position_ids") is not None:
+        inputs["position_ids"] = positions_of(starts).to(device).repeat(*like["position_ids"].shape[:-2], 1, 1)
+    if like.get("cu_seq_lens_q") is not None:
+        inputs |= varlen_arguments(starts, device)
+    if like.get("seq_idx") is not None:
+        inputs["seq_idx"] = segments.int()
+    if masks := block_masks(like):
+        mask = _mask_like(masks[0], (segments[:, None, :, None] == segments[:, None, None, :]).tril())
+        by_layer = isinstance(like["attention_mask"], Mapping)
+        inputs["attention_mask"] = dict.fromkeys(like["attention_mask"], mask) if by_layer else mask
+    return inputs
+
+
+def _mask_like(like: Any, visible: Tensor) -> Any:
+    if not isinstance(like, Tensor):
+        from torch.nn.attention.flex_attention import create_block_mask
+
+        rows, _, length, _ = visible.shape
+        return create_block_mask(lambda b, _, q, k: visible[b, 0, q, k], rows, 1, length, length, visible.device)
+    if like.is_floating_point():
+        return torch.zeros_like(visible, dtype=like.dtype).masked_fill(~visible, torch.finfo(like.dtype).min)
+    return visible.to(like.dtype)
