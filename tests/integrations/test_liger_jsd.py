@@ -61,6 +61,15 @@ def test_biases_and_ignored_tokens(options, biases):
     check(*(each if name == biases else each.but(bias=None) for name, each in sides.items()), **options)
 
 
+@pytest.mark.parametrize(("label", "ignore_index"), [(70, -100), (-1, -100), (-100, -1)])
+def test_without_a_hard_loss_the_labels_only_mask(label, ignore_index):
+    case = CASE.but(ids=CASE.ids * 0 + label)
+    check(case, weight_hard_loss=0, ignore_index=ignore_index)
+    for options in (dict(weight_hard_loss=0.1), dict(weight_hard_loss=0, return_soft_hard_loss=True)):
+        with pytest.raises(ValueError, match=f"holds {label}"):
+            run(build(LigerFusedLinearJSDLoss, ignore_index=ignore_index, **options), case)
+
+
 @pytest.mark.parametrize("weights", WEIGHTS[1:4], ids=str)
 def test_no_live_token(weights):
     options = dict(weight_hard_loss=weights[0], weight_soft_loss=weights[1], return_soft_hard_loss=True)

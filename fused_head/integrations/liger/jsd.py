@@ -61,14 +61,16 @@ class LigerFusedLinearJSDLoss(nn.Module):
                 f"padding, pass teacher_weight[:{size}], and cut teacher_bias alike."
             )
         check_tensor("true_labels", true_labels)
-        if options["ignore_index"] != IGNORED_ID and (true_labels == IGNORED_ID).any():
+        mask = true_labels != options["ignore_index"]
+        if not weight_hard and not options["return_soft_hard_loss"]:
+            # Only the hard loss reads the labels as ids, so here they may be anything.
+            true_labels = torch.zeros_like(true_labels, dtype=torch.long)
+        elif options["ignore_index"] != IGNORED_ID and (true_labels == IGNORED_ID).any():
             raise ValueError(
                 f"true_labels holds {IGNORED_ID}, but ignore_index is {options['ignore_index']}; mark every ignored "
                 "token with ignore_index."
             )
-        batch = dict(
-            hidden=student_input, head=head, token_ids=true_labels, mask=true_labels != options["ignore_index"]
-        )
+        batch = dict(hidden=student_input, head=head, token_ids=true_labels, mask=mask)
 
         def distilled() -> Any:
             return loss_fn(**batch, teacher_hidden=teacher_input, teacher_head=teacher_head)
