@@ -60,6 +60,38 @@ def shifted(labels: Tensor, starts: Tensor | None, needs_shift: bool) -> tuple[T
     return token_ids, leading_starts[:, :-1] | starts[:, 1:]
 
 
+def find_padding(segment_ids: Tensor, live: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Flags of the positions to leave out so that `count` sequences remain, and whether that can be told.
+
+    Padding with positions of its own looks like sequences without a live token. So does a real sequence that is wholly
+    masked, but that is not one token repeated. `tokens` are the model's input. It reads no value, and can be traced.
+    """
+    segments = segment_ids.flatten()
+    numbers = torch.arange(len(segments), device=segments.device)
+
+    def any_in_sequence(flags: Tensor) -> Tensor:
+        return torch.zeros_like(segments).index_add(0, segments, flags.flatten().long()) > 0
+
+    # The shift of the labels has dropped each row's first token.
+    tokens = tokens[:, -live.shape[1] :].reshape(len(segments), -1)
+    changes = (tokens != tokens.roll(1, 0)).any(1) & (segments == segments.roll(1)) & (numbers > 0)
+    has_live = any_in_sequence(live)
+    masked = ~has_live & (numbers <= segments[-1])
+    repeated = masked & ~any_in_sequence(changes)
+    surplus = segments[-1] + 1 - count
+
+    def settles(candidates: Tensor) -> Tensor:
+        # Among candidates with no live sequence between them, the choice moves no live sequence's number.
+        live_before = has_live.cumsum(0)
+        adjacent = live_before.masked_fill(~candidates, 0).max() == live_before.masked_fill(~candidates, 2**62).min()
+        return (candidates.sum() == surplus) | ((candidates.sum() > surplus) & adjacent)
+
+    candidates = torch.where(settles(masked), masked, repeated)
+    settled = settles(candidates) | (surplus <= 0)
+    padding = candidates & (candidates.cumsum(0) <= surplus) & settled
+    return padding[segment_ids], settled
+
+
 def find_starts(inputs: Inputs) -> Tensor | None:
     """(B, T) flags of the tokens that start a sequence, on the CPU. None if each row is one sequence."""
     labels, _ = read_labels(inputs)

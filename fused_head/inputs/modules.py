@@ -9,40 +9,49 @@ from torch import Tensor, nn
 from ..engine import Head, LowRankHead
 
 HeadLike = Tensor | nn.Module | Head
+# `attach` sets this attribute on the head of a model that changes its logits afterwards. It says how, in words.
+LOGIT_CHANGE = "_fused_head_logit_change"
 
 
 def as_head(head: HeadLike) -> Head:
-    if isinstance(head, Head):
+    if isinstance(head, Head | Tensor):
+        head = head if isinstance(head, Head) else Head(head)
+        _check_unquantised(head.weight)
         return head
-    if isinstance(head, Tensor):
-        return Head(head)
-    found = read_module(head)
-    if _is_hooked(head):
-        raise ValueError(
-            "head has forward hooks or a replaced forward, which would be bypassed. Use attach(model), which runs "
-            "inside them; or, if they do not change the logits, pass Head(head.weight, bias=head.bias)."
-        )
-    return found
+    linear_map = read_module(head)
+    _check_unhooked(head)
+    for module in head.modules():
+        if change := getattr(module, LOGIT_CHANGE, None):
+            raise ValueError(
+                f"head belongs to an attached model that changes its logits after the head ({change}), which would be "
+                "left out. Call the model with head_fn, or pass Head(head.weight, bias=head.bias, logit_scale=..., "
+                "softcap=...)."
+            )
+    return linear_map
 
 
-def read_module(module: Any) -> Head:
-    """The head that the forward of `module`'s class computes, whatever hooks it has."""
+def read_module(module: Any, trust_forward: bool = False) -> Head:
+    """The head that the forward of `module`'s class computes, whatever hooks it has.
+
+    With `trust_forward`, a subclass of `nn.Linear` may have a forward of its own, which the caller has to check.
+    """
     kind = _kind(module)
     if kind == "peft.tuners.lora.layer.Linear":
         return _lora(module)
-    if (copy := saved_copy(module)) is not None:
-        return as_head(copy)
-    if _is_quantised(module):
-        raise TypeError(
-            f"head is quantised ({kind}), and the kernels need a weight of 16 bits or more; leave the head out when "
-            'you quantise the model, as with llm_int8_skip_modules=["lm_head"] or modules_to_not_convert.'
-        )
+    if kind == "peft.tuners.trainable_tokens.layer.TrainableTokensLayer":
+        return _trainable_tokens(module)
+    if (inner := inside_peft_wrapper(module)) is not None:
+        _check_unhooked(inner)
+        return read_module(inner)
+    if hasattr(module, "qweight") or "bitsandbytes" in kind or ".quantized." in kind:
+        raise _quantised(kind)
+    _check_unquantised(getattr(module, "weight", None))
     if kind.startswith("peft.tuners."):
         raise TypeError(
             f"head has a peft adapter other than plain LoRA ({kind}), which would be bypassed; leave the head out of "
             "target_modules, list it in modules_to_save, or merge the adapter."
         )
-    if not isinstance(module, nn.Linear) or type(module).forward is not nn.Linear.forward:
+    if not isinstance(module, nn.Linear) or not (trust_forward or type(module).forward is nn.Linear.forward):
         raise TypeError(
             f"head is a {type(module).__name__}, whose forward would be bypassed; it must be a weight, an nn.Linear "
             "(with or without peft's LoRA) or a Head."
@@ -50,58 +59,119 @@ def read_module(module: Any) -> Head:
     return Head(module.weight, bias=module.bias)
 
 
+def inside_peft_wrapper(module: Any) -> nn.Module | None:
+    """The module that runs, if `module` is peft's wrapper for `modules_to_save` or `trainable_token_indices`."""
+    if _kind(module) == "peft.utils.other.TrainableTokensWrapper":
+        return module.token_adapter
+    return saved_copy(module)
+
+
 def saved_copy(module: Any) -> nn.Module | None:
-    """The module that runs, if `module` is peft's wrapper for `modules_to_save`."""
     if _kind(module) != "peft.utils.other.ModulesToSaveWrapper":
         return None
     copies = [name for name in module.active_adapters if name in module.modules_to_save]
     return module.modules_to_save[copies[0]] if copies and not module.disable_adapters else module.original_module
 
 
-def _kind(module: Any) -> str:
-    return f"{type(module).__module__}.{type(module).__name__}"
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Whether a gradient may be taken that a hook on `module` expects to see."""
+    return torch.is_grad_enabled() and bool(module._backward_hooks or module._backward_pre_hooks)
 
 
-def _is_quantised(module: Any) -> bool:
-    weight = getattr(module, "weight", None)
-    narrow = isinstance(weight, Tensor) and (not weight.is_floating_point() or weight.element_size() < 2)
-    return (
-        narrow or hasattr(module, "qweight") or any(each in _kind(module) for each in ("bitsandbytes", ".quantized."))
+def _kind(value: Any) -> str:
+    return f"{type(value).__module__}.{type(value).__name__}"
+
+
+def _check_unquantised(weight: Any) -> None:
+    weight = getattr(weight, "_local_tensor", weight)
+    if not isinstance(weight, Tensor):
+        return
+    if not weight.is_floating_point() or weight.element_size() < 2:
+        raise _quantised(str(weight.dtype))
+    # torchao's and quanto's weights report the dtype that they stand for.
+    if _kind(weight).startswith(("torchao.", "optimum.quanto.")):
+        raise _quantised(_kind(weight))
+
+
+def _quantised(kind: str) -> TypeError:
+    return TypeError(
+        f"head is quantised ({kind}), and the kernels need a weight of 16 bits or more; leave the head out when you "
+        'quantise the model, as with llm_int8_skip_modules=["lm_head"], modules_to_not_convert or torchao\'s filter_fn.'
     )
 
 
-def _lora_part(module: nn.Module) -> Head:
-    if _is_hooked(module) or hasattr(module, "_fsdp_wrapped_module"):
+def _check_unhooked(module: nn.Module) -> None:
+    if _has_forward_hooks(module):
         raise ValueError(
-            "head has a LoRA adapter whose layers are hooked or sharded one by one, as under ZeRO-3, and those hooks "
-            "would be bypassed; remove them, or move the head from target_modules to modules_to_save."
+            "head has forward hooks or a replaced forward, which would be bypassed. Use attach(model), which runs "
+            "inside them; or, if they do not change the logits, pass Head(head.weight, bias=head.bias)."
+        )
+    if has_backward_hooks(module):
+        raise ValueError(
+            "head has a backward hook, which would not run, since no gradient of the logits is formed. Register it on "
+            "the weight or on the hidden states; or, if it need not run, pass Head(head.weight, bias=head.bias)."
+        )
+
+
+def _has_forward_hooks(module: nn.Module) -> bool:
+    replaced = "forward" in vars(module) and not _only_moves_its_input(module)
+    return bool(module._forward_hooks or module._forward_pre_hooks or replaced)
+
+
+def _only_moves_its_input(module: Any) -> bool:
+    """Whether the module's forward is that of `device_map`, for a weight that stays on its device."""
+    hook = getattr(module, "_hf_hook", None)
+    if _kind(hook) != "accelerate.hooks.AlignDevicesHook" or module._hf_hook.offload:
+        return False
+    outer, inner = getattr(module.forward, "func", None), getattr(module._old_forward, "__func__", None)
+    return getattr(outer, "__module__", None) == "accelerate.hooks" and inner is type(module).forward
+
+
+def _adapter_layer(module: nn.Module) -> Head:
+    """A layer inside a head that peft has adapted."""
+    if getattr(getattr(module, "_hf_hook", None), "offload", False):
+        raise ValueError(
+            "head has a peft adapter, and device_map offloads its weight; map the head to a GPU, or merge the adapter."
+        )
+    if _has_forward_hooks(module) or has_backward_hooks(module) or hasattr(module, "_fsdp_wrapped_module"):
+        raise ValueError(
+            "head has a peft adapter whose layers are hooked or sharded one by one, as under ZeRO-3, and those hooks "
+            "would be bypassed; remove them, or list the head in modules_to_save and give it no adapter."
         )
     return read_module(module)
 
 
-def _is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+def _active_adapters(module: Any, adapters: Any) -> list[str]:
+    """Those of `adapters` that the module's forward applies to its base layer."""
+    if module.merged and module.disable_adapters:
+        raise ValueError("head has a peft adapter that is disabled but still merged into its weight; unmerge it.")
+    if module.merged or module.disable_adapters:
+        return []
+    return [name for name in module.active_adapters if name in adapters]
+
+
+def _trainable_tokens(module: Any) -> Head:
+    base = _adapter_layer(module.base_layer)
+    return Head(module.get_merged_weights(_active_adapters(module, module.trainable_tokens_delta)), bias=base.bias)
 
 
 def _lora(module: Any) -> Head:
-    base = _lora_part(module.base_layer)
-    if module.merged and module.disable_adapters:
-        raise ValueError("head has a LoRA adapter that is disabled but still merged into its weight; unmerge it.")
-    names = [name for name in module.active_adapters if name in module.lora_A]
-    if module.merged or module.disable_adapters or not names:
+    base = _adapter_layer(module.base_layer)
+    names = _active_adapters(module, module.lora_A)
+    if not names:
         return base
     if any(name in module.lora_variant or module.lora_B[name].bias is not None for name in names):
         raise ValueError(
             "head has a LoRA variant, such as DoRA or lora_bias, that is no plain low-rank product; leave the head "
             "out of target_modules, or use plain LoRA."
         )
-    ups = [_lora_part(module.lora_B[name]).weight for name in names]
+    ups = [_adapter_layer(module.lora_B[name]).weight for name in names]
     return LowRankHead(base.weight, bias=base.bias, down=partial(_down, module, names), up=torch.cat(ups, dim=1))
 
 
 def _down(module: Any, names: list[str], hidden: Tensor) -> Tensor:
-    def each(name: str) -> Tensor:
-        down = module.lora_A[name]
-        return down(module.lora_dropout[name](hidden.to(down.weight.dtype))) * module.scaling[name]
-
-    return torch.cat([each(name) for name in names], dim=1)
+    parts = []
+    for name in names:
+        down, dropout = module.lora_A[name], module.lora_dropout[name]
+        parts.append(down(dropout(hidden.to(down.weight.dtype))) * module.scaling[name])
+    return torch.cat(parts, dim=1)

@@ -7,6 +7,7 @@ import transformers
 SIZES = dict(vocab_size=101, hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=4)
 SIZES |= dict(num_key_value_heads=2, max_position_embeddings=64, pad_token_id=0, bos_token_id=1, eos_token_id=2)
 EXPERTS = dict(num_experts_per_tok=2, output_router_logits=True, experts_implementation="eager")
+SLIDING = dict(swa_num_attention_heads=4, swa_num_key_value_heads=2, swa_head_dim=8, rel_extent=16)
 FAMILIES = {
     "llama": {},
     "mistral": {},
@@ -27,6 +28,8 @@ FAMILIES = {
     "olmo2": {},
     "recurrent_gemma": dict(num_hidden_layers=3, lru_width=32, logits_soft_cap=6.0),
     "mixtral": dict(num_local_experts=4, **EXPERTS),
+    "ergo": dict(first_dense_intermediate_size=48),
+    "inkling_text": dict(unpadded_vocab_size=93, head_dim=8, mlp_layer_types=["dense"], **SLIDING),
     "qwen3_moe": dict(head_dim=8, num_experts=4, moe_intermediate_size=16, **EXPERTS),
 }
 

@@ -94,6 +94,74 @@ def test_peft(order, head):
     torch.testing.assert_close(found, expected.float())
 
 
+@pytest.mark.parametrize(
+    ("tied", "kind", "options"),
+    [
+        (True, "LoraConfig", dict(target_modules=["q_proj"], trainable_token_indices=[5, 60])),
+        (False, "LoraConfig", dict(target_modules=["q_proj"], trainable_token_indices={"lm_head": [5, 60]})),
+        (True, "TrainableTokensConfig", dict(token_indices=[5, 60])),
+    ],
+    ids=["tied", "on the head", "alone"],
+)
+def test_trainable_tokens(tied, kind, options):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(tiny("phi", tie_word_embeddings=tied), getattr(peft, kind)(**options))
+    for name, rows in model.named_parameters():
+        if "trainable_tokens_delta" in name:
+            nn.init.normal_(rows)
+    check(attach(model))
+    assert any("trainable_tokens_delta" in name for name in gradients(model))
+    with model.disable_adapter(), torch.no_grad():
+        found, expected = model(**batch(), head_fn=token_stats)[0].logps, dense_logps(model, **batch())[0]
+    torch.testing.assert_close(found, expected.float())
+
+
+def test_lora_on_the_head_under_device_map():
+    accelerate, peft = pytest.importorskip("accelerate"), pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny("granite"), config)
+    head = model.get_output_embeddings()
+    for layer in (head.base_layer, head.lora_A["default"], head.lora_B["default"]):
+        accelerate.hooks.add_hook_to_module(layer, accelerate.hooks.AlignDevicesHook("cpu"))
+    check(attach(model))
+    head.base_layer._old_forward = lambda hidden: 2 * hidden @ head.base_layer.weight.T
+    with pytest.raises(ValueError, match="hooked or sharded one by one"):
+        model(**batch(), head_fn=token_stats)
+    offloaded = accelerate.cpu_offload(peft.get_peft_model(tiny(), config), torch.device("cpu"))
+    with pytest.raises(ValueError, match="device_map offloads its weight; map the head to a GPU"):
+        attach(offloaded)(**batch(), head_fn=token_stats)
+
+
+def test_a_padded_head_with_a_bias_and_lora():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(tiny("phi"), peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
+    model.get_output_embeddings().register_forward_hook(lambda *arguments: arguments[-1][..., :90])
+    check(attach(model.requires_grad_()))
+
+
+def test_a_bf16_head_with_a_float32_output():
+    model = attach(tiny("ergo").bfloat16())
+    expected = dense_logps(model, **batch())[0]
+    exact = gradients(model, expected.sum())
+    stats, _ = model(**batch(), head_fn=token_stats)
+    torch.testing.assert_close(stats.logps, expected.float())
+    assert gradient_error(gradients(model, stats.logps.sum()), exact) < 2 * torch.finfo(torch.bfloat16).eps
+
+
+def test_the_manual_s_aux_loss_gives_the_model_s_own_loss():
+    model = attach(tiny("mixtral", router_aux_loss_coef=0.3))
+    exact = gradients(model, model(**batch()).loss)
+    out, rest = model(**batch(), head_fn=PolicyLoss("cross_entropy"))
+    loss = out.loss + model.config.router_aux_loss_coef * rest.aux_loss
+    assert gradient_error(gradients(model, loss), exact) < 5e-6
+
+
+def test_an_encoder_decoder_model_is_named():
+    config = transformers.T5Config(vocab_size=50, d_model=16, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    with pytest.raises(TypeError, match=r"is an encoder-decoder model.*Call the loss yourself"):
+        attach(transformers.T5ForConditionalGeneration(config))
+
+
 def test_a_copy_scores_with_its_own_weights():
     model = attach(tiny("cohere"))
     reference = copy.deepcopy(model)
@@ -203,13 +271,14 @@ def doubled_forward(model):
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
-        (after_head(lambda logits: logits[..., :90]), "turns the head's output"),
+        (after_head(lambda logits: logits[..., 11:]), "more than a scale and a soft cap"),
+        (after_head(lambda logits: logits.repeat(1, 1, 2)), "turns the head's output"),
         (after_head(lambda logits: logits.index_fill(-1, torch.tensor([7]), -1e30)), "masking tokens"),
         (after_head(lambda logits: logits.clamp(-30, 30)), "more than a scale and a soft cap"),
         (lambda model: setattr(model, "lm_head", nn.Sequential(nn.Tanh(), model.lm_head)), "Sequential"),
         (doubled_forward, "not the linear map"),
     ],
-    ids=["sliced", "masked", "clamped", "no Linear", "another forward"],
+    ids=["sliced in front", "widened", "masked", "clamped", "no Linear", "another forward"],
 )
 def test_what_cannot_be_reproduced_is_refused(spoil, reason):
     model = tiny().train()

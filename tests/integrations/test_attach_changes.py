@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from fused_head import attach, detach, token_stats
+from fused_head import Head, attach, detach, token_stats
 
-from .models import batch, tiny
+from .models import batch, dense_logps, tiny
 from .test_attach import after_head, check
 
 
@@ -56,8 +56,9 @@ def test_a_later_change_is_honoured(change):
         after_head(lambda logits: logits * 2),
         after_head(lambda logits: logits.mul_(2)),
         lambda model: setattr(model.config, "logits_scaling", 5.0),
+        after_head(lambda logits: logits[..., :90]),
     ],
-    ids=["a hook", "a hook in place", "the config"],
+    ids=["a hook", "a hook in place", "the config", "dropped padding"],
 )
 def test_a_new_scale_is_honoured_after_attach(change):
     model = used()
@@ -83,6 +84,80 @@ def test_a_later_change_is_refused(change, reason):
     change(model)
     with pytest.raises(ValueError, match=reason):
         model(**batch(), head_fn=token_stats)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda head, hidden: 30 * (hidden @ head.weight.T / 30).tanh(),
+        lambda head, hidden: hidden @ head.weight.detach().T,
+        lambda head, hidden: hidden.detach() @ head.weight.T,
+        lambda head, hidden: nn.functional.dropout(hidden, 0.5, head.training) @ head.weight.T,
+    ],
+    ids=["a cap", "a detached weight", "a detached input", "dropout"],
+)
+def test_a_subclass_that_is_not_linear_is_refused(forward):
+    model = used()
+    model.lm_head = type("Subclass", (nn.Linear,), {"forward": forward})(32, 101, bias=False)
+    with pytest.raises(ValueError, match="not the linear map"):
+        model.bfloat16().train()(**batch(), head_fn=token_stats)
+
+
+def score_bare(model, head=None):
+    inputs = batch()
+    hidden = model.get_decoder()(inputs["input_ids"], inputs["attention_mask"]).last_hidden_state
+    return token_stats(hidden[:, :-1], head or model.get_output_embeddings(), inputs["labels"][:, 1:]).logps
+
+
+@pytest.mark.parametrize("hook", ["register_full_backward_hook", "register_full_backward_pre_hook"])
+@pytest.mark.parametrize("where", ["lm_head", "lm_head.base_layer", "lm_head.lora_B.default", "saved copy"])
+def test_a_backward_hook_on_a_bare_head_is_refused(hook, where):
+    model = tiny()
+    if where != "lm_head":
+        peft = pytest.importorskip("peft")
+        on_head = dict(modules_to_save=["lm_head"]) if where == "saved copy" else dict(target_modules=["lm_head"])
+        peft.get_peft_model(model, peft.LoraConfig(**dict(target_modules=["q_proj"]) | on_head))
+    module = model.get_submodule(where.replace("saved copy", "lm_head.modules_to_save.default"))
+    getattr(module, hook)(lambda *_: None)
+    with pytest.raises(ValueError, match="hook"):
+        score_bare(model)
+    with pytest.raises(ValueError, match="hook"):
+        attach(model)(**batch(), head_fn=token_stats)
+    with torch.no_grad():
+        torch.testing.assert_close(score_bare(model), dense_logps(model, **batch())[0].float())
+
+
+def with_lora(model):
+    peft = pytest.importorskip("peft")
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"]))
+    return model
+
+
+def resized(model):
+    model.set_output_embeddings(nn.Linear(32, 120))
+    return model
+
+
+@pytest.mark.parametrize("then", [lambda model: model, copy.deepcopy, with_lora, resized])
+@pytest.mark.parametrize("probed", [True, False])
+@pytest.mark.parametrize(("family", "setting"), [("granite", "logits?_scal"), ("gemma2", "softcap")])
+def test_the_bare_head_of_a_model_with_a_scale_or_a_cap_is_refused(family, setting, probed, then, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.distributed, "is_initialized", lambda: not probed)
+        model = attach(tiny(family))
+    model = then(model)
+    with pytest.raises(
+        ValueError, match=rf"changes its logits after the head \(.*{setting}.*Call the model with head_fn"
+    ):
+        score_bare(model)
+    assert score_bare(detach(model)).isfinite().all()
+
+
+def test_a_head_that_is_the_whole_map_may_be_passed():
+    plain, scaled = used("llama"), used("granite")
+    torch.testing.assert_close(score_bare(plain), dense_logps(plain, **batch())[0].float())
+    head = Head(scaled.lm_head.weight, logit_scale=1 / 3)
+    torch.testing.assert_close(score_bare(scaled, head), dense_logps(scaled, **batch())[0].float())
 
 
 def test_a_patch_of_the_class_is_refused(monkeypatch):
@@ -171,6 +246,16 @@ def test_an_int8_head_is_named():
     model.lm_head.weight = nn.Parameter(torch.ones(101, 32, dtype=torch.int8), requires_grad=False)
     with pytest.raises(ValueError, match=r"quantised.*leave the head out"):
         attach(model)
+
+
+def test_a_torchao_head_is_named():
+    quantization, model = pytest.importorskip("torchao.quantization"), tiny()
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig(), filter_fn=lambda _, name: name == "lm_head")
+    with pytest.raises(ValueError, match=r"quantised \(torchao.*filter_fn"):
+        attach(model)
+    for head in (model.lm_head, model.lm_head.weight, Head(model.lm_head.weight)):
+        with pytest.raises(TypeError, match=r"quantised \(torchao.*filter_fn"):
+            token_stats(torch.randn(2, 32), head, torch.tensor([1, 2]))
 
 
 @pytest.mark.parametrize("head", [{}, dict(target_modules=["lm_head"]), dict(modules_to_save=["lm_head"])], ids=str)

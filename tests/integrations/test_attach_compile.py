@@ -1,14 +1,16 @@
 """An attached model under `torch.compile(fullgraph=True)`."""
 
+import inspect
 from functools import partial
 
 import pytest
 import torch
+from transformers import DynamicCache
 
 from fused_head import PolicyLoss, attach
 from fused_head.integrations.transformers import calling
 
-from .models import batch, gradient_error, gradients, tiny
+from .models import batch, dense_logps, gradient_error, gradients, tiny
 
 NEW_TORCH = pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13")
 
@@ -52,6 +54,27 @@ def test_packed_sequences_that_would_see_each_other_give_nan():
     inputs, model = packed(3), compiled(attach(tiny(num_hidden_layers=1)))
     out, _ = model(**inputs, attention_mask=torch.ones_like(inputs["labels"]), head_fn=PolicyLoss("cross_entropy"))
     assert out.loss.isnan()
+
+
+@NEW_TORCH
+def test_padding_needs_no_advantage_and_a_cache_gives_nan():
+    inputs, model = packed(6), attach(tiny("llama"))
+    inputs["labels"] = inputs["labels"].masked_fill(torch.arange(9) >= 6, -100)
+    head_fn = partial(PolicyLoss("reinforce", normalizer="sum"), advantages=torch.tensor([2.0]))
+    exact = gradients(model, -2 * dense_logps(model, inputs["labels"], input_ids=inputs["input_ids"])[0].sum())
+    assert gradient_error(gradients(model, compiled(model)(**inputs, head_fn=head_fn)[0].loss), exact) < 1e-5
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    with torch.no_grad():
+        out, _ = compiled(model)(**inputs, **{name: DynamicCache()}, head_fn=head_fn)
+    assert out.loss.isnan()
+
+
+@NEW_TORCH
+def test_a_backward_hook_on_the_head_is_named():
+    model = attach(tiny())
+    model.lm_head.register_full_backward_hook(lambda *_: None)
+    with pytest.raises(Exception, match="fused_head cannot run a head with a backward hook"):
+        compiled(model)(**batch(count=2), head_fn=PolicyLoss("cross_entropy"))
 
 
 def test_another_way_to_pack_is_named():

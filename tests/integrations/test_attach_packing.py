@@ -162,6 +162,101 @@ def test_padding_starts_no_sequence(mask):
     assert attach(tiny())(ids, **inputs, head_fn=lambda *_, **named: set(named))[0] == {"mask"}
 
 
+def padded(rows, zero_positions):
+    """In each row's string, a digit is a sequence of that length, m a wholly masked one, and p padding."""
+    lengths = [[int(part) if part.isdigit() else 3 for part in row] for row in rows]
+    kinds = [
+        part
+        for row, sizes in zip(rows, lengths, strict=True)
+        for part, size in zip(row, sizes, strict=True)
+        for _ in range(size)
+    ]
+    is_pad, is_masked = (torch.tensor([kind == code for kind in kinds]).view(len(rows), -1) for code in "pm")
+    ids = batch(count=len(rows), length=sum(lengths[0]))["input_ids"].masked_fill(is_pad, 0)
+    positions = marks(lengths)["positions"]["position_ids"].masked_fill(is_pad & zero_positions, 0)
+    inputs = dict(input_ids=ids, labels=ids.masked_fill(is_pad | is_masked, -100), position_ids=positions)
+    pieces = ids.flatten().split([size for sizes in lengths for size in sizes])
+    return inputs, list(zip("".join(rows), pieces, strict=True))
+
+
+@pytest.mark.parametrize("shift", [False, True], ids=["labels", "shift_labels"])
+@pytest.mark.parametrize("zero_positions", [False, True])
+@pytest.mark.parametrize("rows", [["42p"], ["p4m"], ["m42p"], ["4mp", "25p"], ["4p2", "ppp", "54"]], ids=str)
+def test_padding_needs_no_advantage(rows, zero_positions, shift):
+    model, (inputs, pieces) = attach(tiny()), padded(rows, zero_positions)
+    real = [(kind, ids[None]) for kind, ids in pieces if kind != "p"]
+    advantages = torch.linspace(-1, 2, len(real))
+    sums = [dense_logps(model, ids, input_ids=ids)[0].sum() * (kind != "m") for kind, ids in real]
+    exact = gradients(model, -torch.stack(sums) @ advantages.double())
+    if shift:
+        labels = inputs.pop("labels").masked_fill(inputs["position_ids"] == 0, -100)
+        inputs["shift_labels"] = labels.roll(-1, 1)
+    out, _ = model(**inputs, head_fn=partial(PolicyLoss("reinforce", normalizer="sum"), advantages=advantages))
+    assert gradient_error(gradients(model, out.loss), exact) < 5e-6
+
+
+def test_padding_may_have_advantages():
+    model, (inputs, _) = attach(tiny()), padded(["4p", "25"], False)
+    loss_fn = PolicyLoss("reinforce", normalizer="sum")
+    without, given = (
+        gradients(model, model(**inputs, head_fn=partial(loss_fn, advantages=torch.tensor(values)))[0].loss)
+        for values in ([1.0, -2, 3], [1.0, 9, -2, 3])
+    )
+    assert gradient_error(given, without) < 5e-6
+
+
+@pytest.mark.parametrize(("rows", "count"), [(["42p"], 1), (["4p", "4p"], 3), (["m4m"], 2)], ids=str)
+def test_too_few_advantages_are_refused_where_the_padding_is_unclear(rows, count):
+    with pytest.raises(ValueError, match=f"advantages has {count} entries.*Give one for each sequence"):
+        attach(tiny())(**padded(rows, False)[0], head_fn=partial(PolicyLoss(), advantages=torch.ones(count)))
+
+
+def test_trl_s_collator_with_pad_to_multiple_of():
+    collator = pytest.importorskip("trl.trainer.sft_trainer").DataCollatorForLanguageModeling
+    model, pieces = attach(tiny()), batch(count=1)["input_ids"][0].split([4, 2, 3])
+    inputs = collator(0, padding_free=True, pad_to_multiple_of=16)([{"input_ids": ids.tolist()} for ids in pieces])
+    advantages = torch.tensor([1.0, -2, 3])
+    means = [dense_logps(model, ids[None], input_ids=ids[None])[0].mean() for ids in pieces]
+    exact = gradients(model, -torch.stack(means) @ advantages.double() / 3)
+    out, _ = model(**inputs, head_fn=partial(PolicyLoss("grpo"), advantages=advantages))
+    assert inputs["input_ids"].shape == (1, 16) and gradient_error(gradients(model, out.loss), exact) < 5e-6
+
+
+def bamba(dtype):
+    sizes = dict(mamba_n_heads=4, mamba_d_head=16, mamba_d_state=8, mamba_chunk_size=16, num_hidden_layers=2)
+    sizes |= dict(use_cache=False)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("bamba", **SIZES | sizes, initializer_range=0.2)
+    return sharpened(transformers.AutoModelForCausalLM.from_config(config)).to(dtype)
+
+
+def scan(hidden_states, seq_idx=None, **_):
+    """A decaying sum that stops at `seq_idx`. Like Mamba-2's kernels, it adds up the decays over chunks of 16."""
+    rows, length, _ = hidden_states.shape
+    seq_idx = torch.zeros(rows, length) if seq_idx is None else seq_idx
+    same_sequence = (seq_idx[:, :, None] == seq_idx[:, None]).tril()
+    decays = torch.nn.functional.softplus(hidden_states[..., 0].float())
+    sums = torch.cat([chunk.cumsum(1) for chunk in decays.split(16, 1)], 1)
+    weights = (sums[:, None] - sums[:, :, None]).clamp(max=0).exp() * same_sequence
+    return (weights @ hidden_states.float()).to(hidden_states.dtype)
+
+
+def test_a_scan_that_only_rounds_with_its_neighbours_is_accepted():
+    model = bamba(torch.float32)
+    for layer in model.model.layers:
+        layer.mamba.forward = scan
+    check(model, ONE_ROW, marks(ONE_ROW)["the flattening collator's"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_scan_that_ignores_seq_idx_is_refused(dtype):
+    model, ids = bamba(dtype), batch(count=1)["input_ids"]
+    for layer in model.model.layers:
+        layer.mamba.forward = lambda hidden_states, **_: scan(hidden_states)
+    with pytest.raises(ValueError, match="carries one sequence into the next"):
+        attach(model)(ids, labels=ids, **marks(ONE_ROW)["the flattening collator's"], head_fn=token_stats)
+
+
 def test_a_jump_in_the_positions_masks_nothing():
     ids, positions = batch(count=1)["input_ids"], torch.tensor([[0, 1, 2, 3, 20, 21, 22, 23, 24]])
     head_fn = partial(PolicyLoss("gspo"), advantages=torch.ones(1))
@@ -182,6 +277,7 @@ def test_a_family_that_mixes_sequences_is_refused(family, dtype):
     ("inputs", "reason"),
     [
         (dict(use_cache=True), "leave out use_cache"),
+        *(({name: transformers.DynamicCache()}, "With a cache") for name in ("cache", "past_key_values", "new_name")),
         (dict(attention_mask=(torch.arange(9) < 8)[None]), "2-D attention_mask"),
         (dict(attention_mask=torch.ones(1, 1, 9, 9).tril().bool()), "attention_mask and position_ids disagree"),
         (dict(cu_seq_lens_q=torch.tensor([0, 5, 9])), "disagree on whether a sequence starts at token 4"),

@@ -15,6 +15,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
+from packaging.version import Version
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -28,6 +30,7 @@ from fused_head.integrations.liger import LigerFusedLinearGRPOLoss
 from .. import dense, test_looped, test_own_metrics, test_step
 from ..cases import dense_loss, dense_stats, make_case, our_loss, probe_loss, relative_error, results
 from ..integrations.models import batch, dense_logps, gradient_error, gradients, tiny
+from . import ulysses
 from .distillation import fsdp2_distillation
 from .slices import check_slices
 
@@ -200,6 +203,33 @@ def tensor_parallel_under_fsdp2():
         return fully_shard(model, mesh=mesh["data"])
 
     check_model(tiny(vocab_size=104), wrap, mesh["data"].get_group())
+
+
+def transformers_tp_plan(tied):
+    alone = tiny("granite", tie_word_embeddings=tied, num_key_value_heads=4, vocab_size=104 if tied else 101)
+    config = transformers.distributed.DistributedConfig(tp_size=dist.get_world_size())
+    weights = copy.deepcopy(alone.state_dict())
+    model = type(alone).from_pretrained(
+        None, config=copy.deepcopy(alone.config), state_dict=weights, distributed_config=config
+    )
+    attach(model)
+    assert isinstance(model.lm_head.weight, DTensor)
+    logps = dense_logps(alone, **batch())[0]
+    stats, _ = model(**batch(), head_fn=partial(token_stats, chunk_size=4))
+    torch.testing.assert_close(stats.logps, logps.float())
+    assert gradient_error(gathered(gradients(model, stats.logps.sum())), gradients(alone, logps.sum())) < BOUND
+    with torch.no_grad():
+        torch.testing.assert_close(model(**batch(), head_fn=token_stats)[0].logps, logps.float())
+    parallel_forward = model.lm_head.forward
+    model.lm_head.forward = lambda hidden: 2 * parallel_forward(hidden)
+    with pytest.raises(ValueError, match="not the linear map"):
+        model(**batch(), head_fn=token_stats)
+
+
+# Both reach into transformers, whose tensor parallelism and loading of FlashAttention were different before.
+if Version(transformers.__version__) >= Version("5.27"):
+    scenario(dict(tied=False), dict(tied=True))(transformers_tp_plan)
+    scenario()(ulysses.ulysses_stand_in)
 
 
 def my_slice(size):

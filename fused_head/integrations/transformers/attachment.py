@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
 from types import MethodType
 from typing import Any, NoReturn, TypeVar
 
@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.hooks import RemovableHandle
 
 from ...utils.tracing import has_fixed_shapes
-from .calling import ProbeResults, Watched, run_head_fn
+from .calling import ProbeResults, Watched, label_head, run_head_fn
 from .interception import find_transform, tied
-from .logits import Unreproducible
+from .logits import Transform, Unreproducible
 
 Model = TypeVar("Model", bound=nn.Module)
 ATTRIBUTE = "_fused_head"
@@ -57,7 +57,7 @@ def attach(model: Model) -> Model:
     """
     base = _causal_model(model)
     with _naming(base):
-        _check_early(base)
+        early = _probe_early(base)
     attachment = vars(base).setdefault(ATTRIBUTE, Attachment(base.forward))
     if getattr(base.forward, "__func__", None) not in attachment.wrapped:
         attachment.forward = base.forward
@@ -68,7 +68,8 @@ def attach(model: Model) -> Model:
     _remove_hooks(attachment)
     attachment.hooks = _add_hooks(model, base)
     attachment.routes["head_fn"] = call_with_head_fn
-    attachment.probes = ProbeResults()
+    attachment.probes = ProbeResults(early_transform=early)
+    label_head(base, attachment.probes)
     return model
 
 
@@ -77,6 +78,7 @@ def detach(model: Model) -> Model:
     base = _causal_model(model)
     attachment = attachment_of(base)
     _remove_hooks(attachment)
+    label_head(base, None)
     # A wrapper of ours that another library has wrapped stays, and passes every call on.
     attachment.routes.clear()
     while (function := getattr(base.forward, "__func__", None)) in attachment.wrapped:
@@ -107,7 +109,12 @@ def _causal_model(model: Any) -> Any:
             f"model is a {type(model).__name__}; pass a causal language model of transformers, or a peft model of one, "
             "before DDP or torch.compile wraps it."
         )
-    if base.get_output_embeddings() is None or not base.can_generate() or base.config.is_encoder_decoder:
+    if base.config.is_encoder_decoder:
+        raise TypeError(
+            f"{type(base).__name__} is an encoder-decoder model, and attach takes only causal ones. Call the loss "
+            "yourself, with the input of the model's lm_head as hidden and its labels, unshifted, as token_ids."
+        )
+    if base.get_output_embeddings() is None or not base.can_generate():
         raise TypeError(f"{type(base).__name__} is no causal language model; load it with AutoModelForCausalLM.")
     return base
 
@@ -148,20 +155,20 @@ def _naming(model: nn.Module) -> Iterator[None]:
         raise ValueError(f"attach cannot reproduce the logits of {type(model).__name__}: {error}.") from error
 
 
-def _check_early(model: Any) -> None:
+def _probe_early(model: Any) -> Transform | None:
     """Refuse now what the first call would refuse, if the model can run already.
 
     With several ranks it never runs: the model may be sharded, or loaded on some ranks only.
     """
     if (dist.is_available() and dist.is_initialized()) or any(weight.is_meta for weight in model.parameters()):
-        return
+        return None
     try:
-        find_transform(model, model.forward, 1, model.get_input_embeddings().weight.device)
+        return find_transform(model, model.forward, 1, model.get_input_embeddings().weight.device)
     except Unreproducible:
         raise
     except Exception:
         # Such as FlashAttention on the CPU or in float32. A real fault shows again in the first call.
-        return
+        return None
 
 
 def _add_hooks(model: nn.Module, base: Any) -> list[RemovableHandle]:
@@ -172,7 +179,7 @@ def _add_hooks(model: nn.Module, base: Any) -> list[RemovableHandle]:
         handles.append(module.register_forward_hook(_after, with_kwargs=True))
     if base.base_model is not base:
         # A wrapper that calls `base.forward` skips the hooks of `base`, but an unused keyword ends up in the backbone.
-        handles.append(base.base_model.register_forward_pre_hook(_in_backbone, with_kwargs=True))
+        handles.append(base.base_model.register_forward_pre_hook(partial(_in_backbone, base), with_kwargs=True))
     return handles
 
 
@@ -190,9 +197,12 @@ def _put_last(hooks: Any) -> None:
     hooks.move_to_end(next(key for key, hook in hooks.items() if hook is _after))
 
 
-def _in_backbone(_module: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
+def _in_backbone(model: nn.Module, _backbone: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
     if kwargs.get("head_fn") is not None:
         raise RuntimeError(BYPASSED)
+    if not torch.compiler.is_dynamo_compiling() and ATTRIBUTE in vars(model):
+        # The head may be a new one, as after resize_token_embeddings.
+        label_head(model, vars(model)[ATTRIBUTE].probes)
 
 
 def _after(_module: nn.Module, _args: Any, kwargs: dict[str, Any], output: Any) -> Any:

@@ -1,17 +1,19 @@
 """One call of a model with `head_fn`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ... import Head
 from ...inputs import IGNORED_ID
 from ...inputs.model_inputs import (
+    find_padding,
     find_starts,
     packing_form,
     read_labels,
@@ -20,12 +22,12 @@ from ...inputs.model_inputs import (
     segments_of,
     shifted,
 )
-from ...inputs.modules import read_module
+from ...inputs.modules import LOGIT_CHANGE, has_backward_hooks, read_module
 from ...utils.checks import check_tensor
 from ...utils.tracing import has_fixed_shapes, untraceable
 from .interception import HeadCall, find_transform, is_patched
-from .logits import Transform, Unreproducible, known_logits
-from .packing import Inputs, find_leak, kept_apart
+from .logits import Transform, Unreproducible, known_logits, logit_settings
+from .packing import Inputs, attention_of, find_leak, has_cache, kept_apart, under_ulysses
 
 # Earlier releases of Dynamo cannot replace a module's forward and put it back.
 DYNAMO_SWAPS_FORWARD = torch.__version__ >= "2.13"
@@ -36,6 +38,8 @@ class ProbeResults:
     """What the probes have shown. When one runs depends on no tensor's values, so that sharded ranks stay in step."""
 
     transform: Transform | None = None
+    # What `attach` found, if the model could run then. The model may still change until the first call.
+    early_transform: Transform | None = None
     leaks: dict[tuple[Any, ...], str | None] = field(default_factory=dict)
 
 
@@ -54,8 +58,9 @@ class Watched:
 class Targets:
     """The tokens to score. `starts` flags the first token of each sequence, if the batch is packed."""
 
-    def __init__(self, labels: Tensor, needs_shift: bool, head_fn: Callable[..., Any]) -> None:
-        self.labels, self.needs_shift = labels, needs_shift
+    def __init__(self, inputs: Inputs, head_fn: Callable[..., Any]) -> None:
+        self.labels, self.needs_shift = read_labels(inputs)
+        self.tokens = read_tokens(inputs)
         self.starts: Tensor | None = None
         # What the caller has bound, and our own keywords would override.
         self.bound = head_fn.keywords if isinstance(head_fn, partial) else {}
@@ -75,10 +80,11 @@ class Targets:
             )
         token_ids, starts = shifted(self.labels.to(hidden.device), self.starts, self.needs_shift)
         hidden = hidden[:, :-1] if self.needs_shift else hidden
-        return head_fn(hidden, head, token_ids, mask=self._mask(token_ids), **self._boundaries(starts, hidden.device))
+        live = token_ids != IGNORED_ID
+        return head_fn(hidden, head, token_ids, mask=self._mask(live), **self._boundaries(starts, live))
 
-    def _mask(self, token_ids: Tensor) -> Tensor:
-        live, own = token_ids != IGNORED_ID, self.bound.get("mask")
+    def _mask(self, live: Tensor) -> Tensor:
+        own = self.bound.get("mask")
         if own is None:
             return live
         check_tensor("mask", own, live.device)
@@ -89,11 +95,45 @@ class Targets:
             )
         return own * live
 
-    def _boundaries(self, starts: Tensor | None, device: torch.device) -> Inputs:
-        ours = {} if starts is None else {"segment_ids": segments_of(starts).to(device)}
+    def _boundaries(self, starts: Tensor | None, live: Tensor) -> Inputs:
+        keywords: Inputs = {}
         if self.needs_shift and self.input_bounds():
-            return {"cu_seqlens": None} | ours
-        return ours if self.bound.get("cu_seqlens") is None and self.bound.get("segment_ids") is None else {}
+            keywords["cu_seqlens"] = None
+        elif self.has_own_boundaries():
+            return keywords
+        if starts is not None:
+            keywords["segment_ids"] = self._segment_ids(starts, live)
+        return keywords
+
+    def has_own_boundaries(self) -> bool:
+        return self.bound.get("cu_seqlens") is not None or self.bound.get("segment_ids") is not None
+
+    def _segment_ids(self, starts: Tensor, live: Tensor) -> Tensor:
+        """Padding with positions of its own gets -1, if the caller's values for each sequence leave it out."""
+        segment_ids, given = segments_of(starts).to(live.device), self._per_sequence()
+        if not given or self.bound.get("sequence_group") is not None:
+            return segment_ids
+        (name, count), fixed = given[0], has_fixed_shapes(live)
+        if not fixed and count >= starts.sum():
+            return segment_ids
+        padding, settled = find_padding(segment_ids, live, self.tokens.to(live.device), count)
+        # Where no value can be read, the loss finds too few values and gives NaN.
+        if not fixed and not settled:
+            raise ValueError(
+                f"{name} has {count} entries, but the packed batch has {int(starts.sum())} sequences, and it is not "
+                "clear that the others are padding, or which are. Give one for each sequence, those of the padding "
+                "included, or one for each token."
+            )
+        return segments_of(starts.to(live.device) & ~padding).masked_fill(padding, -1)
+
+    def _per_sequence(self) -> list[tuple[str, int]]:
+        """The name and the length of each bound tensor that may hold a value for each sequence."""
+        given = [(name, self.bound.get(name)) for name in ("advantages", "rollout_weights", "temperature")]
+        if isinstance(extras := self.bound.get("extras"), Mapping):
+            given += [(f'extras["{name}"]', values) for name, values in extras.items()]
+        positions = self.labels[:, int(self.needs_shift) :].numel()
+        vectors = [(name, values) for name, values in given if isinstance(values, Tensor) and values.dim() > 0]
+        return [(name, len(values)) for name, values in vectors if len(values) == values.numel() < positions]
 
 
 def run_head_fn(
@@ -125,10 +165,8 @@ def _by_name(model: Any, args: tuple[Any, ...], head_fn: Any, kwargs: Inputs) ->
     function = head_fn.function if isinstance(head_fn, Watched) else head_fn
     if not callable(function):
         raise TypeError("head_fn must be a function, such as token_stats or partial(loss_fn, advantages=advantages).")
-    labels, needs_shift = read_labels(inputs)
-    read_tokens(inputs)
-    inputs = {name: value for name, value in inputs.items() if name not in ("labels", "shift_labels")}
-    return inputs, Targets(labels, needs_shift, function)
+    without_labels = {name: value for name, value in inputs.items() if name not in ("labels", "shift_labels")}
+    return without_labels, Targets(inputs, function)
 
 
 @torch.compiler.assume_constant_result
@@ -141,45 +179,91 @@ def _prepared(
     model: Any, forward: Callable[..., Any], probes: ProbeResults, inputs: Inputs, targets: Targets
 ) -> tuple[Inputs, Transform]:
     """The arguments in a form that keeps packed sequences apart, and the model's scale and cap."""
-    tokens, labels = read_tokens(inputs), targets.labels
-    marked = inputs | targets.input_bounds()
+    rows, length = targets.tokens.shape[:2]
+    device, marked = targets.tokens.device, inputs | targets.input_bounds()
+    # Ulysses may be set to a fixed length, so its probes have the call's own.
+    probe_length = length if under_ulysses(model.config) else None
     if probes.transform is None:
-        probes.transform = find_transform(model, forward, len(tokens), tokens.device)
+        probes.transform = find_transform(model, forward, rows, device, probe_length or 4)
+        label_head(model, probes)
     if not (form := packing_form(marked)):
         return inputs, probes.transform
-    form += (model.config.get_text_config()._attn_implementation,)
+    form += (attention_of(model.config),)
     if form not in probes.leaks:
-        probes.leaks[form] = find_leak(model, forward, len(tokens), tokens.device, marked)
-    targets.starts = find_starts(marked | {"labels": labels})
+        probes.leaks[form] = find_leak(model, forward, rows, device, marked, probe_length)
+    targets.starts = find_starts(marked | {"labels": targets.labels})
     if targets.starts is not None:
-        inputs = kept_apart(inputs, targets.starts, tokens.device, model.config)
+        if probe_length and targets.bound.get("sequence_group") is not None and not targets.has_own_boundaries():
+            raise ValueError(
+                "Under Ulysses a rank sees only its own part of a packed row, and cannot number the sequences; bind "
+                "segment_ids, numbered alike on all ranks, beside sequence_group."
+            )
+        packed = kept_apart(inputs, targets.starts, device, model.config)
         if probes.leaks[form] is not None:
             raise ValueError(
                 f"{type(model).__name__} cannot keep these packed sequences apart: {probes.leaks[form]}. Give each "
                 "sequence a padded row of its own, or mark them as this family needs, with seq_idx or a 4-D mask."
             )
+        _check_whole_row(marked, packed, targets)
+        inputs = packed
     return inputs, probes.transform
+
+
+def _check_whole_row(given: Inputs, packed: Inputs, targets: Targets) -> None:
+    """Refuse to give FlashAttention the boundaries of what looks like one rank's part of a longer row."""
+    added_bounds = "cu_seq_lens_q" in packed and packing_form(given) == ("position_ids",)
+    several_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if not (added_bounds and several_ranks) or targets.needs_shift:
+        return
+    positions = given["position_ids"]
+    if (positions[:, 0] > positions.min()).any():
+        raise ValueError(
+            "position_ids start a row inside a sequence, as when ranks split a row, and of such libraries attach knows "
+            "only DeepSpeed's Ulysses. If the row is whole, pass cu_seq_lens_q too; if not, use the model's logits."
+        )
+
+
+def label_head(model: Any, probes: ProbeResults | None) -> None:
+    """Note on the head how the model changes its logits, so that the bare head is refused. None removes the note."""
+    head = model.get_output_embeddings()
+    for module in head.modules():
+        vars(module).pop(LOGIT_CHANGE, None)
+    if probes is None:
+        return
+    transform = probes.transform or probes.early_transform
+    if transform is None:
+        change = ", ".join(logit_settings(model.config))
+    else:
+        change = "" if transform == Transform() else str(transform)
+    if change:
+        vars(head)[LOGIT_CHANGE] = change
 
 
 @torch.compiler.disable
 def _check_logits(call: HeadCall, transform: Transform) -> None:
     if not transform.explains(call.given, call.logits):
-        found = Transform.fit(call.given, call.logits)
+        changed = Transform.fit(call.given, call.logits)
         raise Unreproducible(
-            f"a hook or a setting has changed its {transform} to {found} since the first call; call attach(model) again"
+            f"a hook or a setting has changed its {transform} to {changed} since the first call; call attach(model) "
+            "again"
         )
 
 
 def _run_traced(model: Any, inputs: Inputs, targets: Targets, head_fn: Callable[..., Any]) -> tuple[Any, Any]:
-    """The result of `head_fn`, and the model's output. `inputs` has no labels."""
+    """The result of `head_fn` and the model's output, under fullgraph=True or in a CUDA graph.
+
+    No value can be read there. What the usual call refuses by reading one makes every result NaN.
+    """
     head, form = model.get_output_embeddings(), packing_form(inputs)
     if form not in ((), ("position_ids",)) or (targets.needs_shift and targets.bound.get("cu_seqlens") is not None):
         raise untraceable("a batch that is packed by more than 2-D position_ids", "Pass only those, or pad the batch")
     if torch.compiler.is_dynamo_compiling() and not DYNAMO_SWAPS_FORWARD:
         raise untraceable("an attached model with this torch", "Upgrade to torch 2.13, or compile without fullgraph")
-    scale, softcap, problem = _probed(model, bool(form))
+    scale, softcap, vocab_size, problem = _probed(model, bool(form))
     if problem:
         raise untraceable(problem)
+    if has_backward_hooks(head):
+        raise untraceable("a head with a backward hook", "Remove the hook")
     bad: Any = False
     if form:
         inputs, targets.starts, bad = _packed(inputs, targets.labels)
@@ -194,7 +278,7 @@ def _run_traced(model: Any, inputs: Inputs, targets: Targets, head_fn: Callable[
         output = vars(model)["_fused_head"].forward(**inputs | {"return_dict": True})
     finally:
         head.__dict__.pop("forward")
-    (hidden,), transform = seen, Transform(scale, softcap)
+    (hidden,), transform = seen, Transform(scale, softcap, vocab_size)
     bad = bad | ~transform.matches(known_logits(head.weight.shape[0], hidden), output["logits"]).all()
     hidden = hidden + torch.where(bad, torch.nan, 0.0).to(hidden)
     return targets.score(head_fn, hidden, transform.onto(read_module(head))), output
@@ -203,7 +287,7 @@ def _run_traced(model: Any, inputs: Inputs, targets: Targets, head_fn: Callable[
 def _packed(inputs: Inputs, labels: Tensor) -> tuple[Inputs, Tensor | None, Any]:
     """With a padding mask or a cache, transformers lets packed sequences attend to each other, so there may be none."""
     positions, mask = inputs["position_ids"].expand(labels.shape), inputs.get("attention_mask")
-    if mask is not None or inputs.get("use_cache") or inputs.get("past_key_values") is not None:
+    if mask is not None or has_cache(inputs):
         live = torch.ones_like(positions, dtype=torch.bool) if mask is None else mask[:, -labels.shape[1] :].bool()
         return inputs, None, restarts_of(positions, live, to_zero=False).any()
     starts = restarts_of(positions, torch.ones_like(positions, dtype=torch.bool), to_zero=False)
@@ -212,24 +296,24 @@ def _packed(inputs: Inputs, labels: Tensor) -> tuple[Inputs, Tensor | None, Any]
 
 
 @torch.compiler.assume_constant_result
-def _probed(model: Any, packed: bool) -> tuple[float, float | None, str]:
-    """The model's scale and cap, and what about it cannot be traced. Dynamo runs this once, on the real model."""
+def _probed(model: Any, packed: bool) -> tuple[float, float | None, int | None, str]:
+    """The fields of the model's `Transform`, and what cannot be traced. Dynamo runs this once, on the real model."""
     attachment, head = vars(model)["_fused_head"], model.get_output_embeddings()
     probes, device = attachment.probes, model.get_input_embeddings().weight.device
-    if "forward" in vars(head) or is_patched(head.forward) or hasattr(head, "modules_to_save"):
-        return 1.0, None, "a head that is wrapped, offloaded or patched"
-    if any(hasattr(each, "unshard") or hasattr(each, "_fsdp_wrapped_module") for each in model.modules()):
-        return 1.0, None, "a model under FSDP"
-    attention = model.config.get_text_config()._attn_implementation
-    if packed and "flash" in str(attention):
-        return 1.0, None, "position_ids with FlashAttention, which needs their boundaries on the CPU,"
-    probes.transform = probes.transform or find_transform(model, attachment.forward, 1, device)
-    form, like = ("position_ids", attention), {"position_ids": torch.zeros(1, 1, dtype=torch.long, device=device)}
+    attention = attention_of(model.config)
+    if "forward" in vars(head) or is_patched(head.forward):
+        return 1.0, None, None, "a head that is wrapped, offloaded or patched"
+    if any(hasattr(module, "unshard") or hasattr(module, "_fsdp_wrapped_module") for module in model.modules()):
+        return 1.0, None, None, "a model under FSDP"
+    if under_ulysses(model.config):
+        return 1.0, None, None, "a model under Ulysses"
+    if packed and "flash" in attention:
+        return 1.0, None, None, "position_ids with FlashAttention, which needs their boundaries on the CPU,"
+    transform = probes.transform = probes.transform or find_transform(model, attachment.forward, 1, device)
+    form = ("position_ids", attention)
     if packed and form not in probes.leaks:
+        like = {"position_ids": torch.zeros(1, 1, dtype=torch.long, device=device)}
         probes.leaks[form] = find_leak(model, attachment.forward, 1, device, like)
-    leaks = packed and probes.leaks[form] is not None
-    return (
-        probes.transform.logit_scale,
-        probes.transform.softcap,
-        "position_ids on this model, which cannot keep packed sequences apart," * leaks,
-    )
+    if packed and probes.leaks[form] is not None:
+        return 1.0, None, None, "position_ids on this model, which cannot keep packed sequences apart,"
+    return transform.logit_scale, transform.softcap, transform.vocab_size, ""

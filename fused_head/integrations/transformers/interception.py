@@ -1,7 +1,7 @@
 """Running our work in place of a head's forward, and so inside the hooks that gather and shard its weight."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,9 +10,12 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ... import Head
 from ...engine import LowRankHead
-from ...inputs.modules import read_module, saved_copy
+from ...inputs.modules import has_backward_hooks, inside_peft_wrapper, read_module
 from ...utils.ranks import is_distributed
 from .logits import Transform, Unreproducible, known_logits
+
+# The modules whose heads `read_module` knows by their source.
+KNOWN_FORWARDS = {"torch.nn.modules.linear", "peft.tuners.lora.layer", "peft.tuners.trainable_tokens.layer"}
 
 
 class HeadCall:
@@ -23,8 +26,10 @@ class HeadCall:
     """
 
     def __init__(self, model: Any, work: Callable[[Tensor, Head], Any], thorough: bool = False) -> None:
-        self.outer, self.work, self.thorough, self.count = model.get_output_embeddings(), work, thorough, 0
-        self.module: Any = innermost(self.outer)
+        self.work, self.thorough = work, thorough
+        self.outer = model.get_output_embeddings()
+        self.module: Any = unwrapped(self.outer)[-1]
+        self.count = 0
 
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "HeadCall":
         with self._intercepting():
@@ -35,8 +40,11 @@ class HeadCall:
     @contextmanager
     def _intercepting(self) -> Iterator[None]:
         module, outer = self.module, self.outer
-        if any(each._backward_hooks or each._backward_pre_hooks for each in (module, outer)):
-            raise Unreproducible("its head has a backward hook, and no gradient of the logits is formed; remove it")
+        if any(map(has_backward_hooks, unwrapped(outer))):
+            raise Unreproducible(
+                "its head has a backward hook, and no gradient of the logits is formed; remove it, or register it on "
+                "the head's weight"
+            )
         # accelerate loads an offloaded weight in a forward of its own, which calls this one.
         slot = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
         own, self.forward = vars(module).get(slot), getattr(module, slot)
@@ -55,9 +63,9 @@ class HeadCall:
 
     @torch.compiler.disable
     def _inside(self, hidden: Any) -> Tensor:
-        local, head = local_problem(self.module, hidden)
+        local, head = _local_inputs(self.module, hidden)
         if is_patched(self.forward) or (self.thorough and head.group is None):
-            check_forward(self.module, self.forward, local, head)
+            local = local.to(_checked_input_dtype(self.module, self.forward, hidden, head))
         result = self.work(local, head)
         self.whole = self.part = logits = known_logits(self.module.weight.shape[0], local)
         if is_distributed(hidden):
@@ -122,25 +130,38 @@ def probe(model: Any, forward: Callable[..., Any], ids: Tensor, **inputs: Any) -
 
 
 @torch.compiler.disable
-def find_transform(model: Any, forward: Callable[..., Any], rows: int, device: torch.device) -> Transform:
-    call = probe(model, forward, torch.arange(4, device=device).repeat(rows, 1))
+def find_transform(
+    model: Any, forward: Callable[..., Any], rows: int, device: torch.device, length: int = 4
+) -> Transform:
+    call = probe(model, forward, torch.arange(length, device=device).repeat(rows, 1) % 4)
     return Transform.fit(call.given, call.logits)
 
 
-def innermost(module: nn.Module) -> nn.Module:
-    """The head inside FSDP1's wrapper and peft's `modules_to_save`."""
-    inner = module._modules.get("_fsdp_wrapped_module") or saved_copy(module)
-    return module if inner is None else innermost(inner)
+def unwrapped(module: nn.Module) -> list[nn.Module]:
+    """The module, and then what is inside each of FSDP1's and peft's wrappers. The last is the head itself."""
+    inner = module._modules.get("_fsdp_wrapped_module") or inside_peft_wrapper(module)
+    return [module] if inner is None else [module, *unwrapped(inner)]
 
 
-def local_problem(module: Any, hidden: Any) -> tuple[Tensor, Head]:
+def is_bare_linear(module: Any) -> bool:
+    """Whether it is an `nn.Linear`, perhaps with a forward of its own, that holds only a weight and a bias."""
+    if not isinstance(module, nn.Linear):
+        return False
+    return {*module._parameters, *module._buffers, *module._modules} <= {"weight", "bias", "_flat_param"}
+
+
+def _local_inputs(module: Any, hidden: Any) -> tuple[Tensor, Head]:
     """Plain tensors from a head's input and parameters. Inside its forward, only tensor parallelism leaves DTensors."""
-    weight: Any = getattr(module, "weight", None)
-    if type(module).forward is not nn.Linear.forward or not is_distributed(weight):
+    weight: Any = module.weight if isinstance(module, nn.Linear) else None
+    own_forward = type(module).forward is not nn.Linear.forward
+    if not is_distributed(weight) or (own_forward and not is_bare_linear(module)):
         try:
-            return hidden, read_module(module)
+            # A subclass's forward counts as a patch, and so is compared with the head in each call.
+            head = read_module(module, trust_forward=is_bare_linear(module))
         except (TypeError, ValueError) as error:
             raise Unreproducible(str(error).rstrip(".")) from error
+        # Under device_map, the base layer of an adapted head would move its input itself.
+        return hidden.to(head.weight.device), head
     mesh = weight.device_mesh
     if mesh.ndim != 1 or not weight.placements[0].is_shard(0):
         raise ValueError(
@@ -157,27 +178,43 @@ def local_problem(module: Any, hidden: Any) -> tuple[Tensor, Head]:
 def is_patched(forward: Any) -> bool:
     """Whether a head's forward was replaced, on the module or on its class."""
     homes = {getattr(function, "__globals__", {}).get("__name__") for function in (forward, nn.Linear.forward)}
-    return not homes <= {"torch.nn.modules.linear", "peft.tuners.lora.layer"}
+    return not homes <= KNOWN_FORWARDS
 
 
-def check_forward(module: nn.Module, forward: Any, hidden: Tensor, head: Head) -> None:
-    """Refuse a `forward` that does not compute `head`, or that trains other parameters."""
-    if head.group is not None:
-        raise Unreproducible("the forward of its tensor-parallel head was replaced; restore it")
-    noise = torch.randn(1, 4, hidden.shape[-1], generator=torch.Generator().manual_seed(0), device="cpu").to(hidden)
-    with evaluating(module):
-        theirs, ours = forward(noise), nn.functional.linear(noise.to(head.weight.dtype), head.weight, head.bias)
+def _checked_input_dtype(module: nn.Module, forward: Any, hidden: Tensor, head: Head) -> torch.dtype:
+    """The dtype in which `forward` reads its input. It is refused unless it computes `head` and trains the same."""
+    if is_distributed(hidden):
+        raise Unreproducible(
+            "its tensor-parallel head has a forward of its own; restore nn.Linear's, or do not shard it"
+        )
+    noise = torch.randn(1, 4, hidden.shape[-1], generator=torch.Generator().manual_seed(0), device="cpu")
+    # The large rows show a cap or a clamp.
+    noise = noise * torch.tensor([1, 1, 16, 256], device="cpu")[:, None]
+    noise = noise.to(head.weight.device, hidden.dtype).requires_grad_()
+    # LoRA's dropout is part of the head, and would draw anew for each side.
+    with evaluating(module) if isinstance(head, LowRankHead) else nullcontext():
+        theirs = forward(noise)
+        ours = nn.functional.linear(noise.to(head.weight.dtype), head.weight, head.bias)
         if isinstance(head, LowRankHead):
             ours = ours + head.down(noise[0]) @ head.up.T
-    rounding = 2 * max(torch.finfo(each.dtype).eps for each in (theirs, ours)) + 1e-5
+        # A head with a float32 output may take float32 hidden states, and round them to its weight's dtype.
+        narrower = head.weight.element_size() < hidden.element_size() and head.group is None
+        rounds_input = narrower and torch.equal(theirs, forward(noise.to(head.weight.dtype).to(hidden.dtype)))
+    theirs = theirs.full_tensor() if is_distributed(theirs) else theirs
+    if head.group is not None and theirs.shape != ours.shape:
+        # transformers' tp_plan gathers the ranks' logits.
+        theirs = theirs.chunk(head.group.size(), -1)[head.group.rank()]
+    rounding = 2 * max(torch.finfo(theirs.dtype).eps, torch.finfo(ours.dtype).eps) + 1e-5
     if (
         theirs.shape != ours.shape
-        or (theirs - ours).abs().max() > rounding * ours.abs().max()
+        or ((theirs - ours).abs().amax(-1) > rounding * ours.abs().amax(-1)).any()
         or trained_inputs(theirs) != trained_inputs(ours)
     ):
         raise Unreproducible(
-            "the forward of its head is not the linear map of that head's weight; undo what has patched it"
+            "the forward of its head is not the linear map of that head's weight; undo what has patched it, or use "
+            "the model's own logits"
         )
+    return head.weight.dtype if rounds_input else hidden.dtype
 
 
 @contextmanager

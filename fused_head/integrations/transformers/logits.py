@@ -1,14 +1,25 @@
 """What a model does to its head's output, found by handing it known logits. Configs spell this too many ways."""
 
 from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import Head
+from ...engine import LowRankHead
 
 # Under any cap the first is on the straight part of the tanh, and the second on the flat part.
 TINY, HUGE = 2.0**-20, 2.0**30
+SCALE_SETTINGS = (
+    "logit_scale",
+    "logits_scaling",
+    "lm_head_multiplier",
+    "output_multiplier",
+    "logits_mup_width_multiplier",
+)
+CAP_SETTINGS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 
 class Unreproducible(ValueError):
@@ -21,21 +32,38 @@ def known_logits(vocabulary: int, like: Tensor) -> Tensor:
     return torch.stack([torch.full_like(ramp, TINY), torch.full_like(ramp, HUGE), ramp, -ramp / 7])[None]
 
 
+def logit_settings(config: Any) -> list[str]:
+    """The settings by which transformers' own families change their logits, for a model that cannot be probed."""
+    config = config.get_text_config()
+    neutral = dict.fromkeys(SCALE_SETTINGS, 1) | dict.fromkeys(CAP_SETTINGS, 0)
+    neutral["unpadded_vocab_size"] = getattr(config, "vocab_size", 0)
+    values = {name: getattr(config, name, None) for name in neutral}
+    return [f"{name}={value}" for name, value in values.items() if isinstance(value, Real) and value != neutral[name]]
+
+
 @dataclass(frozen=True)
 class Transform:
-    logit_scale: float
-    softcap: float | None
+    """`vocab_size` is set if the model keeps only that many logits, and drops those of its head's padding."""
+
+    logit_scale: float = 1.0
+    softcap: float | None = None
+    vocab_size: int | None = None
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in vars(self).items() if value is not None)
 
     @classmethod
     def fit(cls, given: Tensor, logits: Tensor) -> "Transform":
-        """The scale and the cap that turn the known logits `given` into the model's `logits`."""
-        if logits.shape != given.shape:
+        """What turns the known logits `given` into the model's `logits`."""
+        if logits.shape[:-1] != given.shape[:-1] or logits.shape[-1] > given.shape[-1]:
             raise Unreproducible(
                 f"it turns the head's output {tuple(given.shape)} into logits {tuple(logits.shape)}; if the head is "
-                "a slice of the vocabulary, call the loss yourself with Head(slice, group=group)"
+                "one rank's slice of the vocabulary, call the loss yourself with Head(slice, group=group), and "
+                "otherwise use the model's own logits"
             )
         scale, top = logits[0, 0].median().item() / TINY, logits[0, 1].median().item()
-        transform = cls(scale, top if top < scale * HUGE / 2 else None)
+        softcap = top if top < scale * HUGE / 2 else None
+        transform = cls(scale, softcap, None if logits.shape == given.shape else logits.shape[-1])
         if not scale > 0 or not transform.explains(given, logits):
             raise Unreproducible(
                 "it changes the head's output by more than a scale and a soft cap, such as by masking tokens; remove "
@@ -44,14 +72,21 @@ class Transform:
         return transform
 
     def explains(self, given: Tensor, logits: Tensor) -> bool:
-        return logits.shape == given.shape and bool(self.matches(given, logits).all())
+        return logits.shape == given[..., : self.vocab_size].shape and bool(self.matches(given, logits).all())
 
     def matches(self, given: Tensor, logits: Tensor) -> Tensor:
-        expected = given.to(logits.device) * self.logit_scale
+        expected = given[..., : self.vocab_size].to(logits.device) * self.logit_scale
         if self.softcap is not None:
             expected = self.softcap * (expected / self.softcap).tanh()
         rtol = 8 * max(torch.finfo(logits.dtype).eps, 1e-7)
         return torch.isclose(logits.to(expected.dtype), expected, rtol=rtol, atol=0)
 
     def onto(self, head: Head) -> Head:
-        return replace(head, logit_scale=self.logit_scale, softcap=self.softcap)
+        head = replace(head, logit_scale=self.logit_scale, softcap=self.softcap)
+        if self.vocab_size is None:
+            return head
+        if head.group is not None:
+            raise Unreproducible("it drops the padding of a tensor-parallel head; leave the head out of the plan")
+        rows = slice(self.vocab_size)
+        head = replace(head, weight=head.weight[rows], bias=None if head.bias is None else head.bias[rows])
+        return replace(head, up=head.up[rows]) if isinstance(head, LowRankHead) else head

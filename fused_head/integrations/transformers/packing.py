@@ -1,23 +1,48 @@
 """Keeping packed sequences apart in a model's forward, and checking that the model does so."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...inputs.model_inputs import block_masks, padding_mask, positions_of, segments_of
+from ...inputs.model_inputs import block_masks, packing_form, padding_mask, positions_of, segments_of
 from .interception import probe
 
 Inputs = dict[str, Any]
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+# A sequence that changes by less than this with its neighbours has only been rounded differently in float32.
+LEAST_LEAK = 1e-5
+
+
+def has_cache(inputs: Inputs) -> bool:
+    named = any(inputs.get(name) is not None for name in CACHE_NAMES)
+    return named or bool(inputs.get("use_cache")) or any(hasattr(value, "get_seq_length") for value in inputs.values())
+
+
+def attention_of(config: Any) -> str:
+    return str(config.get_text_config()._attn_implementation)
+
+
+def under_ulysses(config: Any) -> bool:
+    """Whether DeepSpeed's Ulysses has replaced the attention, so that a call has only this rank's part of each row."""
+    functions = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
+    return getattr(functions.get(attention_of(config)), "__module__", "").startswith("deepspeed.")
 
 
 def kept_apart(inputs: Inputs, starts: Tensor, device: torch.device, config: Any) -> Inputs:
     """The same call, in the form in which transformers stops attention at the boundaries."""
-    if inputs.get("use_cache") or inputs.get("past_key_values") is not None:
+    if has_cache(inputs):
         raise ValueError(
-            "With a cache, transformers lets packed sequences attend to each other; leave out use_cache and "
-            "past_key_values, and use no prefix tuning, or pad the batch."
+            "With a cache, transformers lets packed sequences attend to each other; leave out use_cache and cache (or "
+            "past_key_values), and use no prefix tuning, or pad the batch."
+        )
+    flash, ulysses = "flash" in attention_of(config), under_ulysses(config)
+    if ulysses and not (flash and len(starts) == 1 and packing_form(inputs) == ("position_ids",)):
+        raise ValueError(
+            "DeepSpeed's Ulysses keeps packed sequences apart only with FlashAttention, in one row that position_ids "
+            "alone mark; pack the batch so, or give each sequence a row of its own."
         )
     inputs = inputs | {"use_cache": False}
     if block_masks(inputs):
@@ -27,17 +52,19 @@ def kept_apart(inputs: Inputs, starts: Tensor, device: torch.device, config: Any
             "With a 2-D attention_mask, transformers lets packed sequences attend to each other; leave it out, and "
             "give the padding positions of its own and labels of -100."
         )
-    positions, own = inputs.get("position_ids"), positions_of(starts).to(device)
-    if positions is None and any(name.endswith("grid_thw") and each is not None for name, each in inputs.items()):
+    positions, counted = inputs.get("position_ids"), positions_of(starts).to(device)
+    if positions is None and any(name.endswith("grid_thw") and grid is not None for name, grid in inputs.items()):
         raise ValueError("A packed batch with images needs position_ids; pass each sequence's own, on three axes.")
     if positions is not None and positions.dim() == 3 and len(positions) == 3:
         # A vision-language model builds its mask from a fourth axis, in front, that counts the text.
-        positions = torch.cat([own[None].to(positions), positions.expand(-1, *starts.shape)])
-    inputs |= {"attention_mask": None, "position_ids": own if positions is None else positions}
-    text = inputs["position_ids"][0] if inputs["position_ids"].dim() == 3 else inputs["position_ids"]
+        positions = torch.cat([counted[None].to(positions), positions.expand(-1, *starts.shape)])
+    inputs |= {"attention_mask": None, "position_ids": counted if positions is None else positions}
+    # Ulysses finds the boundaries of the whole row, from every rank's positions.
+    if not flash or ulysses:
+        return inputs
+    text = (inputs["position_ids"][0] if inputs["position_ids"].dim() == 3 else inputs["position_ids"]).cpu()
     # FlashAttention reads the positions only of a single row, and only where they all start alike.
-    flash = "flash" in str(config.get_text_config()._attn_implementation)
-    if flash and (len(starts) > 1 or not torch.equal(text.cpu() == text.min().cpu(), starts)):
+    if len(starts) > 1 or not torch.equal(text == text.min(), starts):
         inputs |= varlen_arguments(starts, device)
     return inputs
 
@@ -49,20 +76,28 @@ def varlen_arguments(starts: Tensor, device: torch.device) -> Inputs:
 
 
 @torch.compiler.disable
-def find_leak(model: Any, forward: Callable[..., Any], rows: int, device: torch.device, like: Inputs) -> str | None:
-    """Why the model cannot keep sequences apart that are packed as in the call `like`, or None if it can."""
-    starts = (torch.arange(12) % 4 == 0).repeat(rows, 1)
-    inputs = kept_apart(_packed_like(like, starts, device), starts, device, model.config)
-    one, other = [3, 4, 5, 5], [7, 6, 7, 3]
+def find_leak(
+    model: Any, forward: Callable[..., Any], rows: int, device: torch.device, like: Inputs, length: int | None = None
+) -> str | None:
+    """Why the model cannot keep sequences apart that are packed as in the call `like`, or None if it can.
 
-    def between(before: list[int], after: list[int]) -> Tensor:
-        ids = torch.tensor([*before, 4, 5, 6, 7, *after], device=device).repeat(rows, 1)
-        return probe(model, forward, ids, **inputs).result[:, 4:8]
+    Each row of `length` tokens has three sequences, and the middle one must not change with the other two.
+    """
+    length = length or 3 * _probe_sequence_length(model.config, like)
+    side = length // 3
+    places = torch.arange(length)
+    starts = torch.isin(places, torch.tensor([0, side, length - side])).repeat(rows, 1)
+    one, middle, other = torch.tensor([[3, 4, 5, 5], [4, 5, 6, 7], [7, 6, 7, 3]])[:, places % 4]
 
-    def change(found: Tensor) -> float:
-        return float(((found - first).float().norm(dim=-1) / first.float().norm(dim=-1)).max())
+    def between(before: Tensor, after: Tensor) -> Tensor:
+        ids = torch.cat([before[:side], middle[: length - 2 * side], after[:side]]).to(device).repeat(rows, 1)
+        return probe(model, forward, ids, **inputs).result[:, side : length - side]
+
+    def change(hidden: Tensor) -> float:
+        return float(((hidden - first).float().norm(dim=-1) / first.float().norm(dim=-1)).max())
 
     try:
+        inputs = kept_apart(_packed_like(like, starts, device), starts, device, model.config)
         # Swapping a sequence's neighbours keeps the batch's tokens, and so its rounding, even under FP8.
         first, again, swapped = between(one, other), between(one, other), between(other, one)
         # A swap does not show a mask that is misread, so that both neighbours are seen.
@@ -73,10 +108,18 @@ def find_leak(model: Any, forward: Callable[..., Any], rows: int, device: torch.
     autocast = torch.is_autocast_enabled(first.device.type)
     loose = torch.finfo(torch.get_autocast_dtype(first.device.type) if autocast else first.dtype).eps ** 0.5
     # The rounding of an expert's matmul may depend on the order of its tokens.
-    rounding = loose if any("expert" in name for name, _ in model.named_modules()) else 0
+    rounding = loose if any("expert" in name for name, _ in model.named_modules()) else LEAST_LEAK
     if change(swapped) > 4 * change(again) + rounding or change(replaced) > 4 * change(again) + loose:
         return "its attention mask, or a recurrent or convolutional layer, carries one sequence into the next"
     return None
+
+
+def _probe_sequence_length(config: Any, like: Inputs) -> int:
+    """Mamba-2's scan sums its decays over a whole chunk, so a sequence that shares one is rounded by its neighbours."""
+    if like.get("seq_idx") is None:
+        return 4
+    config = config.get_text_config()
+    return getattr(config, "mamba_chunk_size", None) or getattr(config, "chunk_size", None) or 4
 
 
 def _packed_like(like: Inputs, starts: Tensor, device: torch.device) -> Inputs:
