@@ -18,6 +18,8 @@ from .. import Head, token_stats
 from ..options import checked_engine_options
 from ..utils.checks import check_choice
 from .frameworks import find_hook, missing_hook
+from .transformers.interception import is_bare_linear, unwrapped
+from .transformers.logits import logit_settings
 
 __all__ = ["enable"]
 
@@ -89,9 +91,12 @@ def _score(
         stats = token_stats(hidden, Head(weight, group=group), labels, temperature=temperature, **_options)
         return stats.logps, stats.entropy
 
+    model = _verl_variables(caller).get("self")
+    unit = getattr(model, "lm_head", None)
+    if isinstance(unit, nn.Module):
+        _check_weight_is_whole_head(model, unit)
     # verl reads `lm_head.weight` without calling the head. If the head is an FSDP unit of its own, as every untied one
     # is under FSDP2, only a call gathers its weight and reduces its gradient.
-    unit = getattr(_verl_variables(caller).get("self"), "lm_head", None)
     if isinstance(unit, FSDPModule | FullyShardedDataParallel):
         head: Any = unit.module if isinstance(unit, FullyShardedDataParallel) else unit
         with patch.object(head, "forward", lambda hidden: score(hidden, head.weight)):
@@ -100,6 +105,21 @@ def _score(
         # Each rank has a batch of its own, and by default the other ranks' gradients would be dropped.
         weight = weight.full_tensor(grad_placements=[Partial("avg")] * weight.device_mesh.ndim)
     return score(hidden, weight)
+
+
+def _check_weight_is_whole_head(model: Any, lm_head: nn.Module) -> None:
+    """verl has replaced the model's forward, so it cannot be probed, and the config has to say what that one did."""
+    head: Any = unwrapped(lm_head)[-1]
+    left_out = logit_settings(model.config)
+    if type(head).forward is not nn.Linear.forward and not is_bare_linear(head):
+        left_out.append(f"all else that the head does, which is a {type(head).__module__}.{type(head).__name__}")
+    elif head.bias is not None:
+        left_out.append("the head's bias")
+    if left_out:
+        raise ValueError(
+            f"verl's fused forward passes on only the weight of {type(model).__name__}'s lm_head, and leaves out "
+            f"{' and '.join(left_out)}. Set use_fused_kernels=False for this model, or keep any adapter off the head."
+        )
 
 
 def _sums_gradient_over_ranks(caller: FrameType) -> bool:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from importlib.util import find_spec, module_from_spec
 from types import ModuleType, SimpleNamespace
 from unittest import mock
@@ -14,6 +15,7 @@ from bench.peers import bare_import
 from fused_head.integrations import verl as plugin
 
 from ..cases import DEVICE, dense_stats, make_case, probe_loss, relative_error, results
+from .models import batch, dense_logps, gradient_error, gradients, tiny
 
 pytestmark = pytest.mark.skipif(find_spec("verl") is None, reason="needs verl")
 BOTH = ("logps", "entropy")
@@ -60,6 +62,47 @@ def test_the_triton_head(heads, reduction):
     # verl's kernel runs only on a GPU, and adds its reductions to memory that it has not cleared.
     for name, expected in run(theirs, case, reduction).items() if (DEVICE, reduction) == ("cuda", "none") else ():
         assert found[name].shape == expected.shape and relative_error(found[name], expected.double()) < 1e-2, name
+
+
+def fused_forward(model, head):
+    """verl's own replacement for the model's forward."""
+    plugin.enable()
+    forward = getattr(bare_import("verl.models.transformers.dense_common"), f"forward_with_{head}_backend")
+    return forward(model, batch()["input_ids"], use_cache=False, return_dict=True).log_probs.view(3, -1)[:, :-1]
+
+
+def adapted(**on_head):
+    peft, model = pytest.importorskip("peft"), tiny()
+    peft.get_peft_model(model, peft.LoraConfig(**dict(target_modules=["q_proj"]) | on_head))
+    return model
+
+
+@pytest.mark.parametrize("head", ["torch", "triton"])
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (partial(tiny, "gemma2"), "final_logit_softcapping=5"),
+        (partial(tiny, "granite"), "logits_scaling=3"),
+        (partial(tiny, "cohere"), "logit_scale=0.3"),
+        (partial(tiny, "minicpm3"), "logits_scaling=2"),
+        (partial(tiny, "inkling_text"), "unpadded_vocab_size=93"),
+        (partial(tiny, "phi"), "the head's bias"),
+        (partial(adapted, target_modules=["lm_head"]), "peft.tuners.lora"),
+        (partial(adapted, trainable_token_indices={"lm_head": [5]}), "peft.tuners.trainable_tokens"),
+    ],
+)
+def test_a_head_that_is_more_than_its_weight_is_refused(heads, head, model, cause):
+    with pytest.raises(ValueError, match=f"leaves out .*{cause}.*use_fused_kernels=False"):
+        fused_forward(model(), head)
+
+
+@pytest.mark.parametrize(
+    "model", [tiny, partial(tiny, "granite", logits_scaling=1.0), partial(adapted, modules_to_save=["lm_head"])]
+)
+def test_a_head_that_is_only_its_weight_gives_the_model_s_gradients(heads, model):
+    model, ids = model(), batch()["input_ids"]
+    exact = gradients(model, dense_logps(model, ids, input_ids=ids)[0].sum())
+    assert gradient_error(gradients(model, fused_forward(model, "torch").sum()), exact) < 5e-6
 
 
 def test_a_missing_hook_is_named_and_changes_nothing(heads, monkeypatch):
