@@ -4,6 +4,7 @@ from .distillation_loss import DistillationLoss
 from .engine import Head
 from .integrations.transformers import attach, detach
 from .losses import Tokens, objective
+from .output import DistillationOutput, LossOutput, TokenStats
 from .policy_loss import PolicyLoss
 from .stats import token_stats
 from .step import LogicalStep
@@ -11,9 +12,12 @@ from .step import LogicalStep
 __version__ = "0.2.0"
 __all__ = [
     "DistillationLoss",
+    "DistillationOutput",
     "Head",
     "LogicalStep",
+    "LossOutput",
     "PolicyLoss",
+    "TokenStats",
     "Tokens",
     "attach",
     "detach",

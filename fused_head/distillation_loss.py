@@ -1,39 +1,73 @@
 """`DistillationLoss`: a student's head and its divergence from a teacher in one call."""
 
-from collections.abc import Callable
-from dataclasses import MISSING, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, Unpack, overload
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from . import engine
 from .engine import GradPrediction, Problem, Stats, WarnOnce
 from .inputs import Arguments, Batch, Boundaries, HeadLike
 from .inputs.teacher import teacher_logps, teacher_problem
-from .losses.distillation import DistillationConfig, Divergence
+from .losses.distillation import DistillationConfig
 from .losses.metrics import scalar
+from .losses.tokens import add_scaled
+from .options import EngineKeywords, LossModule, NormalizerKeywords
 from .output import DistillationOutput
-from .step import LogicalStep, counts_for
-from .utils.tracing import has_fixed_shapes
-
-ADVICE = (
-    "This happens when out.divergence is weighted token by token, or out.logps is differentiated beside out.loss. "
-    "Weights of 0 and 1 are quicker as the mask."
-)
+from .step import LogicalStep, denominators_for
 
 
-class DistillationLoss(nn.Module):
-    """Replaces both models' `lm_head` and the loss call. docs/distillation.md has the options.
+class DistillationKeywords(EngineKeywords, NormalizerKeywords, total=False):
+    """The options of `DistillationLoss`, whose docstring explains them."""
 
-    `loss_type` is "forward_kl", "reverse_kl" or "jsd". Each option is also an attribute, and may be assigned between
-    calls. A bare `lm_head` carries no soft cap or logit scale: pass a `Head` for such models.
+    jsd_beta: float
+    tail: Literal["bucket", "renormalize", "drop"]
+    temperature: float
+    cross_entropy_coef: float
+
+
+class DistillationLoss(LossModule):
+    """Replaces both models' `lm_head` and the loss call. `loss_type` is "forward_kl", "reverse_kl" or "jsd".
+
+    Each option is also an attribute, and may be assigned between calls; `update` changes several at once. A bare
+    `lm_head` carries no soft cap or logit scale: pass a `Head` for such models.
+
+    Options:
+        jsd_beta=0.5: the teacher's share of the mixture in "jsd".
+        tail="bucket": what becomes of the ids outside a teacher's top K. They are one outcome, or each side is
+            divided by its own sum ("renormalize"), or they are left out of the forward KL ("drop").
+        temperature=1: divides both models' logits.
+        cross_entropy_coef=0: the weight of the untempered cross-entropy of `token_ids`.
+        normalizer="token_mean": or "sequence_mean", "constant_length", "sequence_sum" or "sum".
+        max_completion_length: the length that "constant_length" divides by.
+        grad_samples=None: with a teacher's top K, estimates the gradients from this many entries of each row.
+        chunk_size=None: the tokens in a chunk.
+        max_workspace=None: a memory budget, in bytes.
+        backend="auto": "triton" or "torch".
+        top_k, top_p: refused, unless they truncate nothing.
     """
 
+    _advice = (
+        "This happens when out.divergence is weighted token by token, or out.logps is differentiated beside out.loss. "
+        "Weights of 0 and 1 are quicker as the mask."
+    )
+    _config: DistillationConfig
+
+    @overload
+    def __init__(
+        self,
+        loss_type: Literal["forward_kl", "reverse_kl", "jsd"] = "forward_kl",
+        **options: Unpack[DistillationKeywords],
+    ) -> None: ...
+
+    @overload
+    def __init__(self, loss_type: str, **options: Unpack[DistillationKeywords]) -> None: ...
+
     def __init__(self, loss_type: str = "forward_kl", **options: Any) -> None:
-        super().__init__()
-        self._config, self._warning = DistillationConfig.of({"loss_type": loss_type, **options}), WarnOnce(ADVICE)
+        super().__init__(loss_type, options)
 
     def forward(
         self,
@@ -55,61 +89,37 @@ class DistillationLoss(nn.Module):
         arguments = Arguments(
             hidden=hidden, head=head, token_ids=token_ids, mask=mask, teacher_hidden=teacher_hidden,
             teacher_head=teacher_head, teacher_ids=teacher_ids, teacher_logps=teacher_logps, cu_seqlens=cu_seqlens,
-            segment_ids=segment_ids, sequence_group=sequence_group, temperature=self._config.divergence.temperature,
+            segment_ids=segment_ids, sequence_group=sequence_group,
         )  # fmt: skip
-        compute = _compute if has_fixed_shapes(hidden) else _outside_the_graph
-        return compute(self._config, arguments, step, self._warning)
+        return self._run(arguments, step)
 
-    def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self._config.options.items())
+    def _configure(self, loss_type: Any, options: Mapping[str, Any]) -> DistillationConfig:
+        return DistillationConfig(loss_type, options)
 
-    def __getattr__(self, name: str) -> Any:
-        value = self._config.value_of(name) if "_config" in vars(self) else MISSING
-        return super().__getattr__(name) if value is MISSING else value
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if "_config" not in vars(self) or self._config.value_of(name) is MISSING:
-            super().__setattr__(name, value)
-        else:
-            self._config = DistillationConfig.of({**self._config.options, name: value})
-
-    def __getstate__(self) -> dict[str, Any]:
-        """What `nn.Module` keeps, and the constructor's arguments."""
-        state = {name: each for name, each in super().__getstate__().items() if name not in ("_config", "_warning")}
-        return state | {"_arguments": dict(self._config.options)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({name: each for name, each in state.items() if name != "_arguments"})
-        self._config, self._warning = DistillationConfig.of(state["_arguments"]), WarnOnce(ADVICE)
-
-
-def _compute(
-    config: DistillationConfig, arguments: Arguments, step: LogicalStep | None, warning: WarnOnce
-) -> DistillationOutput:
-    batch = distillation_batch(config, arguments)
-    layout, by_sequence = batch.layout, config.normalizer.needs_sequences
-    if by_sequence and not layout.has_sequences:
-        raise ValueError(
-            f'normalizer="{config.normalizer.normalizer}" depends on where sequences end, but hidden is a packed '
-            "(N, H); pass cu_seqlens or segment_ids."
-        )
-    counts = counts_for(layout, step, by_sequence)
-    weights = config.normalizer.token_weights(layout.sequences, counts, batch.problem.spec.sum_dtype)
-    found = distil(config.divergence, batch, lambda: weights, warning)
-    each, means = found.divergence, {"divergence": found.divergence, **found.metrics}
-    if found.cross_entropy is not None:
-        each = each.add(found.cross_entropy, alpha=config.divergence.cross_entropy_coef)
-        means["cross_entropy"] = found.cross_entropy
-    with torch.no_grad():
-        metrics = dict(
-            zip(means, layout.sequences.weighted(torch.stack(list(means.values()))).sum(1) / counts.tokens, strict=True)
-        )
-    metrics["num_tokens"] = scalar(layout.sequences.num_tokens, each)
-    loss = (weights * each).sum()
-    return DistillationOutput(loss, layout.unflatten(found.divergence), layout.unflatten(found.logps), metrics)
-
-
-_outside_the_graph = torch.compiler.disable(_compute)
+    def _compute(
+        self, config: DistillationConfig, arguments: Arguments, step: LogicalStep | None
+    ) -> DistillationOutput:
+        config.check_arguments(arguments)
+        batch = Batch(arguments, config.engine, temperature=config.divergence.temperature, score_name="teacher_ids")
+        layout, by_sequence = batch.layout, config.normalizer.needs_sequences
+        if by_sequence and not layout.has_sequences:
+            raise ValueError(
+                f'normalizer="{config.normalizer.normalizer}" depends on where sequences end, but hidden is a packed '
+                "(N, H); pass cu_seqlens or segment_ids."
+            )
+        denominators = denominators_for(layout, step, by_sequence)
+        weights = config.normalizer.token_weights(layout.sequences, denominators, batch.problem.spec.sum_dtype)
+        distilled = distil(config, batch, lambda: weights, self._warning)
+        losses, means = distilled.divergence, {"divergence": distilled.divergence, **distilled.metrics}
+        if distilled.cross_entropy is not None:
+            losses = add_scaled(losses, distilled.cross_entropy, config.divergence.cross_entropy_coef)
+            means["cross_entropy"] = distilled.cross_entropy
+        with torch.no_grad():
+            sums = layout.sequences.weighted(torch.stack(list(means.values()))).sum(1)
+            metrics = dict(zip(means, sums / denominators.tokens, strict=True))
+        metrics["num_tokens"] = scalar(layout.sequences.num_tokens, losses)
+        divergence, logps = layout.unflatten(distilled.divergence), layout.unflatten(distilled.logps)
+        return DistillationOutput((weights * losses).sum(), divergence, logps, metrics)
 
 
 class Distilled(NamedTuple):
@@ -121,22 +131,19 @@ class Distilled(NamedTuple):
     metrics: dict[str, Tensor]
 
 
-def distillation_batch(config: DistillationConfig, arguments: Arguments) -> Batch:
-    config.check_arguments(arguments)
-    return Batch(arguments, config.engine, score_name="teacher_ids")
-
-
-def distil(options: Divergence, batch: Batch, weights: Callable[[], Tensor], warning: WarnOnce) -> Distilled:
+def distil(config: DistillationConfig, batch: Batch, weights: Callable[[], Tensor], warning: WarnOnce) -> Distilled:
     """The loss is expected to be the divergence plus its multiple of the cross-entropy, summed with `weights`."""
-    return (_whole_vocabulary if batch.arguments.teacher_ids is None else _top_k)(options, batch, weights, warning)
+    return (_whole_vocabulary if batch.arguments.teacher_ids is None else _top_k)(config, batch, weights, warning)
 
 
-def _whole_vocabulary(options: Divergence, batch: Batch, weights: Callable[[], Tensor], warning: WarnOnce) -> Distilled:
+def _whole_vocabulary(
+    config: DistillationConfig, batch: Batch, weights: Callable[[], Tensor], warning: WarnOnce
+) -> Distilled:
+    options = config.divergence
     coef = options.cross_entropy_coef
-    apart = options.temperature if coef and options.temperature != 1 else None
-    problem = engine.with_teacher(
-        batch.problem, teacher_problem(batch), options.loss_type, float(options.jsd_beta), apart
-    )
+    apart = config.numbers.temperature if config.has_two_softmaxes else None
+    jsd_beta = float(config.numbers.jsd_beta)
+    problem = engine.with_teacher(batch.problem, teacher_problem(batch), options.loss_type, jsd_beta, apart)
 
     def predict(chunk: slice, _: Stats) -> Stats:
         each = weights()[chunk]
@@ -150,15 +157,15 @@ def _whole_vocabulary(options: Divergence, batch: Batch, weights: Callable[[], T
     assert stats.divergence is not None and stats.entropy is not None and result.teacher_entropy is not None
     untempered = stats.logps if stats.untempered_logps is None else stats.untempered_logps
     metrics = {"entropy": stats.entropy.detach(), "teacher_entropy": result.teacher_entropy}
-    return Distilled(stats.divergence, stats.logps, -untempered if coef else None, metrics)
+    return Distilled(stats.divergence, stats.logps, -untempered if config.has_cross_entropy else None, metrics)
 
 
-def _top_k(options: Divergence, batch: Batch, weights: Callable[[], Tensor], warning: WarnOnce) -> Distilled:
-    problem, coef, logp = batch.problem, options.cross_entropy_coef, teacher_logps(batch, options.tail != "renormalize")
+def _top_k(config: DistillationConfig, batch: Batch, weights: Callable[[], Tensor], warning: WarnOnce) -> Distilled:
+    options, problem = config.divergence, batch.problem
+    coef, logp = options.cross_entropy_coef, teacher_logps(batch, options.tail != "renormalize")
     inputs, spec = problem
-    assert inputs.score_ids is not None
-    padding, untempered = inputs.score_ids < 0, None
-    if coef and options.temperature != 1:
+    padding, untempered = logp.isneginf(), None
+    if config.has_two_softmaxes:
         # Another softmax, and so a pass of its own.
         inputs = inputs._replace(logit_multiplier=inputs.logit_multiplier * options.temperature, score_ids=None)
         problem, second = engine.sharing_budget(problem, Problem(inputs, replace(spec, score_size=0)))
@@ -184,7 +191,7 @@ def _top_k(options: Divergence, batch: Batch, weights: Callable[[], Tensor], war
         "entropy": stats.entropy.detach(),
         **{name: x.exp().sum(1).to(values.dtype) for name, x in masses.items()},
     }
-    cross_entropy = -(stats.logps if untempered is None else untempered) if coef else None
+    cross_entropy = -(stats.logps if untempered is None else untempered) if config.has_cross_entropy else None
     values = batch.layout.sequences.weighted(values)
     return Distilled(
         _WithDerivatives.apply(stats.score_logps, values, derivatives), stats.logps, cross_entropy, metrics

@@ -10,7 +10,7 @@ from torch.utils._pytree import register_dataclass
 class TokenStats:
     """Differentiable, in the shape of `token_ids`, and 0 where masked. What was not asked for is None.
 
-    `score_logps`, `top_ids` and `top_logps` have one more axis. `top_ids` is -1 where masked.
+    `score_logps`, `top_ids` and `top_logps` have one more axis. `top_ids` is -1 where masked, and `is_top1` False.
     """
 
     logps: Tensor
@@ -20,6 +20,7 @@ class TokenStats:
     top_ids: Tensor | None = None
     top_logps: Tensor | None = None
     logsumexp: Tensor | None = None
+    is_top1: Tensor | None = None
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Per-token log-probs and entropy, for old and reference policies and for a loss that the caller writes."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from .engine import EngineOptions, GradPrediction
 from .inputs import Arguments, Batch, Boundaries, HeadLike
 from .output import TokenStats
 from .utils.checks import check_flag
-from .utils.tracing import has_fixed_shapes
+from .utils.tracing import has_fixed_shapes, untraceable
 
 
 def token_stats(
@@ -26,58 +26,79 @@ def token_stats(
     full_logps: bool = False,
     top_logps: int | None = None,
     logsumexp: bool = False,
+    is_top1: bool = False,
     temperature: float | Tensor = 1.0,
     top_k: int | None = None,
     top_p: float | None = None,
     chunk_size: int | None = None,
     max_workspace: int | None = None,
-    backend: str = "auto",
+    backend: Literal["auto", "triton", "torch"] = "auto",
     grad_samples: int | None = None,
 ) -> TokenStats:
     """The log-prob of each of `token_ids`, which `hidden[..., t, :]` predicts, and the entropy there.
 
     Under `top_k`, `top_p` or `support_ids` both are those of the truncated softmax, and `full_logps=True` adds the
     untruncated log-probs. `score_ids` adds the log-probs at any ids, `top_logps` those of the likeliest, and
-    `logsumexp` that of the logits. A bare `lm_head` carries no soft cap or logit scale: pass a `Head` for such models.
+    `logsumexp` that of the logits. `is_top1` adds whether each token is the likeliest.
+
+    `grad_samples` estimates the gradients from that many entries of each row. `chunk_size` is in tokens, and
+    `max_workspace` is a memory budget in bytes. A bare `lm_head` carries no soft cap or logit scale: pass a `Head` for
+    such models.
     """
     arguments = Arguments(
         hidden=hidden, head=head, token_ids=token_ids, mask=mask, cu_seqlens=cu_seqlens, segment_ids=segment_ids,
         support_ids=support_ids, score_ids=score_ids, temperature=temperature,
     )  # fmt: skip
-    options = dict(top_k=top_k, top_p=top_p, chunk_size=chunk_size, max_workspace=max_workspace, backend=backend)
+    options = dict(
+        top_k=top_k, top_p=top_p, chunk_size=chunk_size, max_workspace=max_workspace, backend=backend,
+        grad_samples=grad_samples,
+    )  # fmt: skip
+    wanted = dict(entropy=entropy, full_logps=full_logps, logsumexp=logsumexp, is_top1=is_top1)
     compute = _compute if has_fixed_shapes(hidden) else _outside_the_graph
-    return compute(arguments, options | dict(grad_samples=grad_samples), entropy, full_logps, top_logps, logsumexp)
+    return compute(arguments, options, wanted, top_logps)
 
 
 def _compute(
-    arguments: Arguments,
-    options: dict[str, Any],
-    entropy: bool,
-    full_logps: bool,
-    top_logps: int | None,
-    logsumexp: bool,
+    arguments: Arguments, options: dict[str, Any], wanted: dict[str, bool], top_logps: int | None
 ) -> TokenStats:
-    for name, flag in dict(entropy=entropy, full_logps=full_logps, logsumexp=logsumexp).items():
+    for name, flag in wanted.items():
         check_flag(name, flag)
-    batch = Batch(arguments, EngineOptions(**options), top_logps=top_logps, logsumexp=logsumexp)
-    spec, unflatten = batch.problem.spec, batch.layout.unflatten
-    asked = dict(
-        full_logps=full_logps and batch.truncated, logsumexp=logsumexp, score_logps=spec.score_size or top_logps
+    batch = Batch(arguments, EngineOptions(**options), top_logps=top_logps, logsumexp=wanted["logsumexp"])
+    if arguments.support_ids is not None and options["grad_samples"] and not wanted["full_logps"]:
+        raise ValueError(
+            "grad_samples has no effect under support_ids without full_logps, since the exact gradient then reads only "
+            "the kept ids; leave it out."
+        )
+    if wanted["is_top1"] and arguments.support_ids is not None:
+        raise ValueError("is_top1 ranks the whole vocabulary; leave out support_ids.")
+    if wanted["is_top1"] and batch.fixed:
+        raise untraceable("is_top1", "Compare token_ids with the top_ids of top_logps=1")
+
+    score_size, unflatten = batch.problem.spec.score_size, batch.layout.unflatten
+    has_gradient = dict(
+        full_logps=wanted["full_logps"] and batch.truncated,
+        logsumexp=wanted["logsumexp"],
+        score_logps=score_size or top_logps,
     )
-    prediction = GradPrediction(other_grads=frozenset(name for name, each in asked.items() if each))
-    stats = (result := batch.run(batch.problem, prediction, full_logps)).stats
-    found = TokenStats(
-        logps=unflatten(stats.logps),
-        entropy=unflatten(stats.entropy) if entropy and stats.entropy is not None else None,
-        full_logps=unflatten(stats.logps if stats.full_logps is None else stats.full_logps) if full_logps else None,
-        logsumexp=None if stats.logsumexp is None else unflatten(stats.logsumexp),
-    )
-    if stats.score_logps is not None and spec.score_size:
-        found.score_logps = unflatten(stats.score_logps[:, : spec.score_size])
+    prediction = GradPrediction(other_grads=frozenset(name for name in has_gradient if has_gradient[name]))
+    result = batch.run(batch.problem, prediction, wanted["full_logps"])
+    stats = result.stats
+
+    out = TokenStats(unflatten(stats.logps), None, None)
+    if wanted["entropy"] and stats.entropy is not None:
+        out.entropy = unflatten(stats.entropy)
+    if wanted["full_logps"]:
+        out.full_logps = unflatten(stats.logps if stats.full_logps is None else stats.full_logps)
+    if stats.logsumexp is not None:
+        out.logsumexp = unflatten(stats.logsumexp)
+    if wanted["is_top1"]:
+        out.is_top1 = unflatten(result.is_top1())
+    if stats.score_logps is not None and score_size:
+        out.score_logps = unflatten(stats.score_logps[:, :score_size])
     if stats.score_logps is not None and result.picked_ids is not None and top_logps:
-        found.top_logps = unflatten(stats.score_logps[:, spec.score_size :])
-        found.top_ids = unflatten(result.picked_ids[:, spec.score_size :].clone(), masked=-1)
-    return found
+        out.top_logps = unflatten(stats.score_logps[:, score_size:])
+        out.top_ids = unflatten(result.picked_ids[:, score_size:].clone(), masked=-1)
+    return out
 
 
 _outside_the_graph = torch.compiler.disable(_compute)

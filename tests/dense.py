@@ -183,14 +183,17 @@ def loss(kind, o, logps, entropy, full, mask, advantages=None, old_logps=None, r
     if o.get("beta"):
         factor = exp(d) if o.get("use_bias_correction_kl", True) else 1
         each = each + o["beta"] * factor * estimate(o.get("kl_estimator", "k3"), (ref - full) * m)
+    normalizer = o.get("normalizer", NORMALIZER.get(kind, "token_mean"))
+    sequences = m.amax(1).sum().clamp(min=1)
     denominator = {
         "token_mean": m.sum().clamp(min=1),
-        "sequence_mean": count * lengths,
-        "constant_length": count * o.get("max_completion_length", 1),
-        "sequence_sum": count,
+        "sequence_mean": sequences * lengths,
+        "constant_length": sequences * o.get("max_completion_length", 1),
+        "sequence_sum": sequences,
         "sum": 1,
-    }[o.get("normalizer", NORMALIZER.get(kind, "token_mean"))]
+    }[normalizer]
     total = (each * m / denominator).sum()
+    times = m.sum() if normalizer == "sum" else 1
     if o.get("z_loss_coef"):
-        total = total + o["z_loss_coef"] * (more["logsumexp"].square() * m).sum() / m.sum().clamp(min=1)
-    return total - o.get("entropy_coef", 0) * (entropy * keep).sum() / keep.sum().clamp(min=1)
+        total = total + times * o["z_loss_coef"] * (more["logsumexp"].square() * m).sum() / m.sum().clamp(min=1)
+    return total - times * o.get("entropy_coef", 0) * (entropy * keep).sum() / keep.sum().clamp(min=1)

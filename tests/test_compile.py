@@ -1,6 +1,7 @@
 """Calls with fixed shapes: under `torch.compile(fullgraph=True)`, and in a CUDA graph."""
 
-from contextlib import contextmanager
+import math
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
@@ -169,15 +170,15 @@ BAD = {
 
 
 @contextmanager
-def fixed_shapes():
-    """The path of a CUDA graph's capture, on any device. Reading a value fails."""
+def fixed_shapes(may_read=False):
+    """The path of a CUDA graph's capture, on any device. Reading a value fails, unless the test itself must."""
 
     class NoReads(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             assert not {torch.Tag.data_dependent_output} & set(operator.tags) and "nonzero.d" not in str(operator)
             return operator(*args, **kwargs or {})
 
-    with pytest.MonkeyPatch.context() as patch, NoReads():
+    with pytest.MonkeyPatch.context() as patch, nullcontext() if may_read else NoReads():
         for module in ("inputs.batch", "step"):
             patch.setattr(f"fused_head.{module}.has_fixed_shapes", lambda _: True)
         yield
@@ -195,13 +196,177 @@ def test_a_bad_value_gives_nan(fault):
     assert all(found[each].isnan().any() for each in ("loss", "d_hidden", "d_weight"))
 
 
-@pytest.mark.parametrize(
-    "more", [dict(temperature=torch.tensor([1.0, 0, 1], device=DEVICE)), {}], ids=["temperature", "mean"]
-)
-def test_a_bad_temperature_or_an_undeclared_mean_over_the_batch_gives_nan(more):
+def test_a_bad_temperature_gives_nan():
     with fixed_shapes():
-        found = run(lambda t: policy(PolicyLoss("grpo" if more else "centred"), t, **more), tensors(0))
+        found = run(lambda t: policy(PolicyLoss(), t, temperature=torch.tensor([1.0, 0, 1], device=DEVICE)), tensors(0))
     assert found["loss"].isnan() and found["d_hidden"].isnan().any()
+
+
+@objective("any formula")
+def any_formula(tokens, formula):
+    return formula(tokens)
+
+
+READ_THE_BATCH = {
+    "a mean": centred,
+    "a length": lambda tokens: -tokens.advantages * tokens.log_ratio / len(tokens.logps),
+    "a share": lambda tokens: -tokens.advantages * tokens.logps / (tokens.advantages > 0).float().mean(),
+    "an extra's share": lambda tokens: tokens.logps * (tokens.extras["confidence"] != 0).float().mean(),
+}
+
+
+@pytest.mark.parametrize("name", READ_THE_BATCH)
+def test_an_objective_that_would_count_masked_rows_is_refused(name):
+    loss_fn = PolicyLoss("any formula", formula=READ_THE_BATCH[name])
+
+    def call(t):
+        return policy(loss_fn, t, extras=dict(confidence=t["confidence"], scale=0.3, bias=t["bias"][0]))
+
+    with pytest.raises(Exception, match="depends on other tokens than it declares or on their number"):
+        compiled(call, "eager")[0](tensors(0))
+    with fixed_shapes(), pytest.raises(ValueError, match="depends on other tokens"):
+        call(tensors(0))
+
+
+def test_an_objective_that_cannot_be_tried_beforehand_is_tried_in_the_graph():
+    def result(formula):
+        loss_fn = PolicyLoss("any formula", formula=lambda tokens: formula(tokens) * tokens.extras["table"]["scale"])
+        call = partial(policy, loss_fn, extras=dict(table=dict(scale=2.0)))
+        return run(compiled(call, "eager")[0], tensors(0)), run(call, tensors(0))
+
+    torch.testing.assert_close(*result(lambda tokens: -tokens.advantages * tokens.ratio))
+    assert result(READ_THE_BATCH["a length"])[0]["d_weight"].isnan().any()
+
+
+def test_an_objective_that_reads_the_batch_only_on_some_data_gives_nan():
+    def rare(tokens):
+        return torch.where(tokens.logps < -1.5, tokens.logps - tokens.logps.mean(), tokens.logps)
+
+    t = tensors(0)
+    with fixed_shapes():
+        found = run(partial(policy, PolicyLoss("any formula", formula=rare)), t)
+    assert found["loss"].isnan()
+
+
+def test_an_objective_may_draw_random_numbers():
+    loss_fn = PolicyLoss("any formula", formula=lambda tokens: tokens.logps * torch.rand_like(tokens.logps))
+    t = tensors(0)
+    with fixed_shapes():
+        found = run(partial(policy, loss_fn), t)
+    assert found["loss"] < 0
+
+
+@pytest.mark.parametrize("shape", [(7,), (7, 1), (4, 2), (0,)], ids=str)
+@pytest.mark.parametrize("name", ["advantages", "rollout_weights", "temperature"])
+def test_one_token_a_row_keeps_the_errors_of_shapes(name, shape):
+    case = make_case(shape=(4, 1))
+    arguments = case.rollout() | {name: case.noise(1, shape).abs()}
+    with fixed_shapes(), pytest.raises(ValueError, match=rf"{name} has shape .* or \(4,\) for each sequence"):
+        PolicyLoss()(case.hidden, case.weight, case.ids, **arguments)
+
+
+@objective("capped for a graph")
+def capped(tokens, cap=2.0, power=1):
+    return -tokens.advantages * tokens.ratio.clamp(max=cap) ** power
+
+
+PENALTIES = dict(beta=0.1, entropy_coef=0.1, z_loss_coef=0.1, temperature=0.8, off_policy_mask_threshold=0.01)
+BOUNDS = dict(truncated_importance_sampling_ratio=1.1, truncated_importance_sampling_ratio_min=0.5)
+# A call, its loss, and the options that follow a schedule. Together they are every numeric option but the engine's.
+SCHEDULES = {
+    "dr_grpo": (
+        CALLS["grpo"][0],
+        partial(PolicyLoss, "dr_grpo", max_completion_length=5, rollout_correction="token_mask"),
+        dict(epsilon_low=0.1, epsilon_high=0.1, delta=1.1, max_completion_length=9, **PENALTIES, **BOUNDS),
+    ),
+    "a user's own": (CALLS["grpo"][0], partial(PolicyLoss, capped), dict(cap=1.01)),
+    "a teacher's head": (partial(distilled, whole=True), DistillationLoss, dict(temperature=2.0)),
+    "a teacher's top K": (
+        partial(distilled, whole=False),
+        partial(DistillationLoss, "jsd"),
+        dict(temperature=2.0, cross_entropy_coef=0.1, jsd_beta=0.3),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_an_option_follows_a_schedule_in_one_graph(name):
+    function, make, options = SCHEDULES[name]
+    loss_fn, t = make(), tensors(0)
+    traced, _ = compiled(call := partial(function, loss_fn))
+    for step in range(3):
+        for option, value in options.items():
+            setattr(loss_fn, option, value + (step if isinstance(value, int) else step / 16))
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            found = run(traced, t)
+        torch.testing.assert_close(found, run(call, t))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("gspo_token", dict(epsilon_low=0.01)),
+        ("cispo", dict(epsilon_high=1.1)),
+        ("sapo", dict(sapo_temperature_pos=2.0)),
+        ("vespo", dict(vespo_k_pos=1.0, vespo_lambda_pos=2.0, vespo_k_neg=2.5, vespo_lambda_neg=0.0)),
+        ("gmpo", dict(epsilon_low=0.1, epsilon_high=math.inf)),
+        ("dppo_tv", dict(epsilon_high=0.01, delta=1.1)),
+        ("dppo_kl", dict(epsilon_low=0.001)),
+        ("dro", dict(dro_beta=0.3)),
+        ("score_centering", dict(score_centering_min=0.9)),
+        ("score_centering", dict(score_centering_max=1.1)),
+    ],
+    ids=str,
+)
+def test_every_formula_takes_its_options_as_tensors(kind, options):
+    loss_fn, t = PolicyLoss(kind, **options), tensors(0, dtype=torch.float64)
+    call = partial(CALLS["score_centering" if kind == "score_centering" else "grpo"][0], loss_fn)
+    expected = run(call, t)
+    numbers = {name: torch.tensor(value, dtype=torch.float64, device=DEVICE) for name, value in options.items()}
+    loss_fn._config = loss_fn._config.with_tensors(numbers)
+    with fixed_shapes():
+        found = run(call, t)
+    torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-12)
+
+
+def test_a_schedule_may_start_late_and_end_at_0():
+    loss_fn, t = PolicyLoss(beta=0.1, metrics="none"), tensors(0)
+    traced, counter = compiled(call := lambda t: policy(loss_fn, t, "ref_logps"), "eager")
+    for beta in (None, 0.2, 0.3, 0.4, 0.0, 0.5):
+        if beta is not None:
+            with torch.inference_mode():
+                loss_fn.beta = beta
+        torch.testing.assert_close(run(traced, t), run(call, t))
+    assert counter.frame_count == 3
+
+
+@pytest.mark.gpu
+def test_a_schedule_reaches_a_cuda_graph():
+    torch.compiler.reset()
+    loss_fn, t = PolicyLoss(), tensors(0)
+    call = partial(CALLS["grpo"][0], loss_fn)
+    traced = torch.compile(lambda t: call(t), fullgraph=True, mode="reduce-overhead")
+    for step in range(1, 12):
+        loss_fn.update(beta=step / 10, epsilon_low=step / 50)
+        torch.compiler.cudagraph_mark_step_begin()
+        torch.testing.assert_close(run(traced, t), run(call, t))
+
+
+def test_counts_that_were_given_do_not_recompile_each_time():
+    loss_fn, t = PolicyLoss(metrics="none"), tensors(0)
+    traced, counter = compiled(call := lambda t: policy(loss_fn, t, step=t["step"]), "eager")
+    for more in range(4):
+        t["step"] = LogicalStep(30 + more, 4 + more)
+        torch.testing.assert_close(run(traced, t), run(call, t))
+    assert counter.frame_count <= 2
+
+
+def test_a_step_from_other_masks_gives_nan():
+    t = tensors(0)
+    with fixed_shapes():
+        step = LogicalStep.from_masks([t["mask"] | True] * 2)
+        found = run(lambda t: policy(PolicyLoss(), t, step=step), t)
+    assert found["loss"].isnan() and found["d_weight"].isnan().any()
 
 
 @pytest.mark.parametrize(

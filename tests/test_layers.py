@@ -6,7 +6,6 @@ from importlib.util import resolve_name
 import pytest
 
 import fused_head
-from fused_head import hooks
 
 from .test_docs import ROOT
 
@@ -22,12 +21,13 @@ MAY_IMPORT = {
     "engine": {"utils"},
     "inputs": {"utils", *(f"engine.{name}" for name in fused_head.engine.__all__)},
     "losses": {"utils", "inputs", *(f"engine.{name}" for name in fused_head.engine.__all__)},
-    **{name: {"utils", "engine", "inputs", "losses", *API} for name in (*API, "hooks")},
+    **{name: {"utils", "engine", "inputs", "losses", *API} for name in API},
     "integrations": {
         *fused_head.__all__,
-        *("utils", "options", "inputs.IGNORED_ID", "inputs.modules", "inputs.model_inputs", "engine.LowRankHead"),
-        *(f"hooks.{name}" for name in hooks.__all__),
+        *("utils", "options.checked_engine_options", "inputs.IGNORED_ID", "inputs.modules", "inputs.model_inputs"),
+        *("engine.LowRankHead", "engine.WarnOnce"),
     },
+    "integrations.losses": {"utils", "engine", "inputs", "losses", *API},
     "profile": {"utils", "engine", "inputs", "losses", *API, "integrations.frameworks"},
 }
 
@@ -64,7 +64,7 @@ def test_the_layers():
         ("engine.plan", "def late():\n    from .. import losses"),
         ("losses.metrics", "from ..engine.plan import plan_call"),
         ("integrations.liger", "from fused_head.losses import config"),
-        ("integrations.trl.grpo", "from ...hooks import Batch"),
+        ("integrations.trl.grpo", "from ...inputs import Batch"),
     ],
 )
 def test_a_forbidden_import_is_seen(module, source):

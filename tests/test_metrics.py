@@ -46,7 +46,7 @@ def expected(by_sequence, estimator):
         "sampling_importance_ratio": (old - gen).exp().clamp(max=1.2),
     }
     return {
-        **{name: (value * m / lengths).sum() / len(m) for name, value in by_document.items()},
+        **{name: (value * m / lengths).sum() / present.sum() for name, value in by_document.items()},
         **{name: (value * m).sum() / m.sum() for name, value in by_token.items()},
         "ratio_new_old_sum": ratios.sum(),
         "ratio_new_old_squared_sum": ratios.square().sum(),

@@ -49,9 +49,10 @@ def test_they_merge_across_micro_batches_and_an_empty_one():
 def test_with_fixed_shapes_masked_tokens_never_count():
     centred = PolicyLoss("reporting", metrics_of=lambda tokens: {"spread": (tokens.logps - tokens.logps.mean()).abs()})
     with fixed_shapes():
-        found, undeclared = metrics(PolicyLoss("reporting")), metrics(centred)
+        found = metrics(PolicyLoss("reporting"))
+        with pytest.raises(ValueError, match="depends on other tokens than it declares"):
+            metrics(centred)
     assert_token_means(found)
-    assert undeclared["spread"].isnan()
 
 
 def test_they_change_none_of_ours():

@@ -27,15 +27,17 @@ SIGNATURES = {
     "gen_logps=None, rollout_weights=None, cu_seqlens=None, segment_ids=None, sequence_group=None, temperature=None, "
     "support_ids=None, score_ids=None, gen_score_logps=None, loop_weights=None, step=None, extras=None",
     token_stats: "hidden, head, token_ids, *, mask=None, cu_seqlens=None, segment_ids=None, support_ids=None, "
-    f"score_ids=None, entropy=True, full_logps=False, top_logps=None, logsumexp=False, {ENGINE}",
+    f"score_ids=None, entropy=True, full_logps=False, top_logps=None, logsumexp=False, is_top1=False, {ENGINE}",
     DistillationLoss: "loss_type='forward_kl', **options",
     DistillationLoss.forward: "self, hidden, head, token_ids, *, mask=None, teacher_hidden=None, teacher_head=None, "
     "teacher_ids=None, teacher_logps=None, cu_seqlens=None, segment_ids=None, sequence_group=None, step=None",
     objective: "name, *, normalizer='token_mean', needs='token', entropy_gradient=False",
+    PolicyLoss.update: "self, **options",
+    LogicalStep.from_batches: "batches, group=None",
     LogicalStep.from_masks: "masks, *, cu_seqlens=None, segment_ids=None, group=None",
     LogicalStep.scaled_loss: "self, out, *, micro_batches=False, ranks=False, loss_scale=1.0",
     LogicalStep.merge_metrics: "self, pieces",
-    LogicalStep.plan: "lengths, max_tokens, *, prompt_ids=None, padded=False",
+    LogicalStep.plan: "lengths, max_tokens, *, prompt_ids=None, padded=False, group=None",
     LogicalStep.group_advantages: "rewards, prompt_ids, *, scale=True, eps=0.0001, group=None",
     Tokens.sequence_sum: "self, values",
     Tokens.sequence_mean: "self, values",
@@ -44,7 +46,7 @@ SIGNATURES = {
 }
 FIELDS = {
     LossOutput: "loss logps entropy metrics",
-    TokenStats: "logps entropy full_logps score_logps top_ids top_logps logsumexp",
+    TokenStats: "logps entropy full_logps score_logps top_ids top_logps logsumexp is_top1",
     DistillationOutput: "loss divergence logps metrics",
     Tokens: "logps entropy log_ratio ratio extras",
     LogicalStep: "num_tokens num_sequences",
@@ -84,9 +86,12 @@ def plain_signature(function):
 def test_public_names():
     assert fused_head.__all__ == [
         "DistillationLoss",
+        "DistillationOutput",
         "Head",
         "LogicalStep",
+        "LossOutput",
         "PolicyLoss",
+        "TokenStats",
         "Tokens",
         "attach",
         "detach",

@@ -154,9 +154,10 @@ def test_bad_objectives(formula, message):
         PolicyLoss(objective("bad")(formula))(HIDDEN, WEIGHT, IDS)
 
 
-def test_a_built_in_name_cannot_be_taken():
+def test_the_name_of_another_module_s_objective_cannot_be_taken():
+    objective("taken")(lambda tokens: tokens.logps)
     with pytest.raises(ValueError, match="is taken"):
-        objective("grpo")(lambda tokens: tokens.logps)
+        objective("taken")(torch.nn.Identity)
 
 
 @pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap, torch.func.jacfwd])

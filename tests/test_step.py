@@ -5,9 +5,9 @@ import sys
 import pytest
 import torch
 
-from fused_head import LogicalStep, PolicyLoss
+from fused_head import LogicalStep, LossOutput, PolicyLoss
 
-from .cases import DEVICE, assert_matches, dense_loss, make_case, results
+from .cases import DEVICE, assert_matches, check_loss, dense_loss, make_case, results
 
 CASE = make_case(torch.float64, shape=(6, 8), vocabulary=50)
 CASE.mask[0], CASE.mask[1], CASE.mask[4] = torch.arange(8) < 1, torch.arange(8) < 7, False
@@ -115,6 +115,16 @@ def test_group_advantages_in_any_order(scale):
     ("call", "message"),
     [
         (lambda: LogicalStep.from_masks(CASE.mask), r"pass \[mask\]"),
+        (lambda: LogicalStep.from_batches({"labels": CASE.ids}), r"pass \[batch\]"),
+        (lambda: LogicalStep.from_batches([CASE.ids]), "must be the dict of the model's arguments"),
+        (lambda: LogicalStep(-1, 2), "num_tokens must be a whole number"),
+        (lambda: LogicalStep(CASE.mask.sum(1), 2), "num_tokens must be a whole number"),
+        (lambda: LogicalStep(9, 2.5), "num_sequences must be a whole number"),
+        (lambda: LogicalStep(9, None), "num_sequences must be a whole number"),
+        (lambda: halves(LogicalStep(5, 99)), "step counts 5 tokens and 99 sequences"),
+        (lambda: halves(LogicalStep(99, 5), loss_type="bnpo"), "mean over micro-batches"),
+        (lambda: halves(LogicalStep.from_masks([CASE.mask]), loss_type="bnpo"), "mean over micro-batches"),
+        (lambda: LogicalStep(99, 5).scaled_loss(LossOutput(0, 0, 0, {}), micro_batches=True), "in loss_scale"),
         (lambda: LogicalStep.from_masks([CASE.mask * 2]), "other than 0 and 1"),
         (lambda: LogicalStep.from_masks([CASE.mask], cu_seqlens=[]), "an entry for each"),
         (lambda: LogicalStep.group_advantages(torch.tensor([1.0, torch.nan]), [0, 0]), "rewards holds nan"),
@@ -184,7 +194,11 @@ def test_merging_other_pieces_than_the_step_s_is_refused(metrics, chosen):
 @pytest.mark.parametrize("metrics", ["basic", "none"])
 def test_a_step_may_be_counted_whole_or_by_hand_and_run_in_pieces(metrics):
     expected = single_batch(PolicyLoss(metrics=metrics))[-1]
-    for step in (LogicalStep.from_masks([CASE.mask]), LogicalStep(int(CASE.mask.sum()), 6)):
+    for step in (
+        LogicalStep.from_masks([CASE.mask]),
+        LogicalStep(int(CASE.mask.sum()), 5),
+        LogicalStep(CASE.mask.sum(), 5.0),
+    ):
         torch.testing.assert_close(step.merge_metrics(halves(step, metrics=metrics)), expected)
 
 
@@ -195,7 +209,34 @@ def test_a_step_that_counts_ignored_ids_is_refused():
     whole = LogicalStep.from_masks([CASE.mask])
     with pytest.raises(ValueError, match="counts tokens whose id is -100"):
         PolicyLoss()(CASE.hidden, CASE.weight, ids, step=whole, **INPUTS | dict(mask=CASE.mask & (ids >= 0)))
-    with pytest.raises(ValueError, match="0 where a token's id is -100"):
-        whole.merge_metrics(halves(whole, ids))
+    with pytest.raises(ValueError, match="with 0 where an id is -100"):
+        halves(whole, ids)
     step = LogicalStep.from_masks((CASE.mask & (ids >= 0)).split(3))
     assert step.merge_metrics(halves(step, ids))["num_tokens"] == step.num_tokens
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed without boundaries"])
+@pytest.mark.parametrize("call_masks_them", [False, True])
+def test_several_masks_that_count_ignored_ids_are_refused(packed, call_masks_them):
+    masks = [torch.arange(8, device=DEVICE).expand(2, 8) < length for length in (6, 7)]
+    hidden, ids = CASE.hidden[:2], CASE.ids[:2].masked_fill(torch.arange(8, device=DEVICE) < 3, -100)
+    if packed:
+        hidden, ids, masks = hidden.flatten(0, 1), ids.flatten(), [mask.flatten() for mask in masks]
+    mask = masks[0] & (ids != -100) if call_masks_them else None
+    with pytest.raises(ValueError, match="with 0 where an id is -100"):
+        PolicyLoss("cross_entropy")(hidden, CASE.weight, ids, mask=mask, step=LogicalStep.from_masks(masks))
+
+
+def test_the_calls_may_group_a_step_s_sequences_anew():
+    step, loss_fn = LogicalStep.from_masks([CASE.mask[[0, 2, 3]], CASE.mask[[1, 4, 5]]]), PolicyLoss()
+    ids = CASE.ids.masked_fill(~CASE.mask, -100)
+    torch.testing.assert_close(step.merge_metrics(halves(step, ids)), single_batch(loss_fn)[-1])
+
+
+@pytest.mark.parametrize("option", ["entropy_coef", "z_loss_coef"])
+def test_under_the_sum_normalizer_every_term_is_a_sum(option):
+    inputs, options = CASE.rollout("old"), {option: 0.3, "chunk_size": 8}
+    summed = check_loss(CASE, "grpo", inputs, normalizer="sum", **options)
+    mean = check_loss(CASE, "grpo", inputs, normalizer="token_mean", **options)
+    for name in ("loss", "d_hidden", "d_weight"):
+        torch.testing.assert_close(summed[name] / CASE.mask.sum(), mean[name])

@@ -2,9 +2,19 @@
 
 from .arguments import Arguments
 from .batch import Batch
-from .boundaries import Boundaries
-from .layout import IGNORED_ID, Layout
+from .fixed_layout import FixedLayout
+from .layout import IGNORED_ID, Boundaries, CompactLayout, Layout
 from .modules import HeadLike
 from .sequences import Sequences
 
-__all__ = ["IGNORED_ID", "Arguments", "Batch", "Boundaries", "HeadLike", "Layout", "Sequences"]
+__all__ = [
+    "IGNORED_ID",
+    "Arguments",
+    "Batch",
+    "Boundaries",
+    "CompactLayout",
+    "FixedLayout",
+    "HeadLike",
+    "Layout",
+    "Sequences",
+]

@@ -1,18 +1,20 @@
-"""A call's arguments as the user gave them, and the checks of their shapes."""
+"""A call's arguments as the user gave them, and the checks of their shapes and combinations."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..utils.checks import check_tensor
-from .boundaries import Boundaries
+from ..engine import EngineOptions, Shard
+from ..utils.checks import check_count, check_tensor
+from .layout import Boundaries
 from .modules import HeadLike
 
-MAX_TOKENS, MAX_VOCABULARY, MAX_WIDTH = 2**24, 2**22, 2**16
+MAX_TOKENS, MAX_VOCABULARY, MAX_WIDTH, MAX_TOP_LOGPS = 2**24, 2**22, 2**16, 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +24,7 @@ class Arguments:
     hidden: Tensor
     head: HeadLike
     token_ids: Tensor
-    temperature: float | Tensor
+    temperature: float | Tensor | None = None
     mask: Tensor | None = None
     cu_seqlens: Boundaries | None = None
     segment_ids: Tensor | None = None
@@ -72,3 +74,41 @@ def check_shapes(hidden: Tensor, weight: Tensor, token_ids: Tensor, looped: bool
     ):
         if size > limit:
             raise ValueError(f"{what.format(size)}, and the limit for one call is {limit:,}; split it.")
+
+
+def check_truncation(options: EngineOptions, shard: Shard, support_ids: Tensor | None, ids: Tensor) -> bool:
+    """Whether the softmax is truncated."""
+    if options.truncation(shard.vocabulary):
+        if support_ids is not None:
+            raise ValueError("support_ids already is the kept set; leave out top_k and top_p, or support_ids.")
+        if shard.group is not None:
+            raise ValueError(
+                "top_k and top_p rank a whole row of logits, which no rank of a sharded head has; pass the sampler's "
+                "kept set as support_ids."
+            )
+        return True
+    if support_ids is None:
+        return False
+    outside, missing = (support_ids < -1) | (support_ids >= shard.vocabulary), (support_ids != ids[:, None]).all(1)
+    any_outside, any_missing = torch.stack([outside.any(), missing.any()]).tolist()
+    if any_outside:
+        raise ValueError(f"support_ids must hold ids from 0 to {shard.vocabulary - 1}, padded with -1.")
+    if any_missing:
+        raise ValueError(
+            f"support_ids lacks the sampled token at {int(missing.sum())} live positions, such as token "
+            f"{int(ids[missing][0])}; shift it as token_ids is, or mask the tokens that were not sampled."
+        )
+    return True
+
+
+def check_top_logps(shard: Shard, top_logps: int | None, truncated: bool) -> None:
+    if top_logps is None:
+        return
+    check_count("top_logps", top_logps)
+    if top_logps > min(shard.vocabulary, MAX_TOP_LOGPS):
+        raise ValueError(
+            f"top_logps={top_logps}, but the vocabulary has {shard.vocabulary:,} ids and the limit is "
+            f"{MAX_TOP_LOGPS:,}; ask for fewer."
+        )
+    if truncated:
+        raise ValueError("top_logps ranks the whole vocabulary; leave out top_k, top_p and support_ids.")

@@ -10,30 +10,28 @@ import torch
 from torch import Tensor
 
 from ..utils.checks import check_integers, check_tensor
-from .boundaries import Boundaries
-from .layout import IGNORED_ID, Layout
+from .layout import IGNORED_ID, Boundaries, Layout
 from .sequences import Sequences
 
 
 class FixedSequences(Sequences):
-    """`ids` names each position's sequence, of which there are `number`, and at most `most`."""
+    """`ids` names each position's sequence. There are at most `capacity`, and `lengths` has an entry for each."""
 
     live: Tensor
 
-    def __init__(self, ids: Tensor, live: Tensor, most: int, number: Tensor | int) -> None:
-        self.live, self.most, self.number, self._ids, self.device, self.group = (
-            live,
-            most,
-            number,
-            ids,
-            ids.device,
-            None,
-        )
-        self.weights, self._lengths = live, self._sums(live.double())
+    def __init__(self, ids: Tensor, live: Tensor, capacity: int) -> None:
+        self.device, self.group = ids.device, None
+        self.live, self.weights = live, live
+        self.capacity, self._ids = capacity, ids
+        self._lengths = self.sums(live.double())
 
     @property
     def ids(self) -> Tensor:
         return self._ids
+
+    @property
+    def lengths(self) -> Tensor:
+        return self._lengths
 
     @property
     def num_tokens(self) -> Any:
@@ -41,14 +39,14 @@ class FixedSequences(Sequences):
 
     @property
     def num_nonempty(self) -> Any:
-        return (self._lengths > 0).sum()
+        return self._lengths.sign().sum()
 
     @property
     def sizes(self) -> Tensor:
         return self._lengths[self._ids].clamp(min=1)
 
     def sum(self, values: Tensor) -> Tensor:
-        sums = self._sums(self.weighted(values).double())[self._ids]
+        sums = self.sums(self.weighted(values).double())[self._ids]
         return sums.to(values.dtype if values.is_floating_point() else torch.float32)
 
     def weighted(self, values: Tensor) -> Tensor:
@@ -57,9 +55,9 @@ class FixedSequences(Sequences):
     def filled(self, value: Any, dtype: torch.dtype) -> Tensor:
         return self.live.to(dtype) * value
 
-    def _sums(self, values: Tensor) -> Tensor:
-        """In float64, where the order of the additions does not show in a float32 result."""
-        return values.new_zeros(self.most).index_add(0, self._ids, values)
+    def sums(self, values: Tensor) -> Tensor:
+        """One for each sequence. In float64, the order of the additions does not show in a float32 result."""
+        return values.new_zeros(self.capacity).index_add(0, self._ids, values)
 
 
 class FixedLayout(Layout):
@@ -70,82 +68,112 @@ class FixedLayout(Layout):
     def __init__(
         self, token_ids: Tensor, *, mask: Tensor | None, cu_seqlens: Boundaries | None, segment_ids: Tensor | None
     ) -> None:
-        self.shape, self.device, self.index, self.zero_grad_tokens = token_ids.shape, token_ids.device, None, 0
-        self.has_sequences = cu_seqlens is not None or segment_ids is not None or token_ids.dim() == 2
-        check_integers("token_ids", token_ids)
-        self._check_boundaries(cu_seqlens, segment_ids)
+        super().__init__(token_ids, cu_seqlens, segment_ids)
         ids = token_ids.flatten().long()
-        live, self.bad = ids != IGNORED_ID, torch.zeros_like(ids, dtype=torch.bool)
+        self.live = ids != IGNORED_ID
+        self.bad = torch.zeros_like(self.live)
         if mask is not None:
             mask = self.check_per_token("mask", mask).flatten()
-            live = live & mask.bool()
+            self.live = self.live & mask.bool()
             self.bad = self.bad if mask.dtype == torch.bool else mask != 1
-        self.live, self._by_segments, self._one_token_each = live, segment_ids is not None, False
-        self.sequences = FixedSequences(*self._sequences(cu_seqlens, segment_ids, live))
-        self._sequence_count, self.ids = self.sequences.most, self._live(ids)
+        # With the empty sequences. Under `segment_ids` it is on the device.
+        self._sequence_count: Any
+        if segment_ids is not None:
+            self._read_segments(segment_ids.flatten().long())
+        elif cu_seqlens is not None:
+            self._read_bounds(cu_seqlens)
+        else:
+            self._sequence_count = self.batch_size
+            self.sequences = FixedSequences(self._positions() // self.shape[-1], self.live, self.batch_size)
+        self.ids = self.select(ids)
 
-    def refuse(self, rows: Tensor, message: str) -> None:
+    def select(self, flat: Tensor, masked: int = 0) -> Tensor:
+        return flat.masked_fill(~self.live[(..., *[None] * (flat.dim() - 1))], masked)
+
+    def unflatten(self, values: Tensor, masked: int = 0) -> Tensor:
+        return self.select(values, masked).reshape(*self.shape, *values.shape[1:])
+
+    def refuse(self, rows: Tensor, message: str = "") -> None:
         self.bad = self.bad | rows
+
+    def check_ids(self, vocabulary: int) -> None:
+        inside = self.ids.clamp(0, vocabulary - 1)
+        self.refuse(inside != self.ids)
+        self.ids = inside
 
     def checked(self, values: Tensor) -> Tensor:
         """A result with 0 where it is masked and NaN where it is bad. A product makes the gradient NaN too."""
         factors = torch.where(self.bad & self.live, torch.nan, 1.0)
-        return self._live(values * (factors if values.dim() == 1 else factors[:, None]))
+        return self.select(values * (factors if values.dim() == 1 else factors[:, None]))
 
-    def check_ids(self, vocabulary: int) -> None:
-        inside = self.ids.clamp(0, vocabulary - 1)
-        self.bad, self.ids = self.bad | (inside != self.ids), inside
+    def _has_sequence_count(self, column: Tensor) -> bool:
+        if isinstance(self._sequence_count, Tensor):
+            return not self._is_batch_shape(column.shape[:1])
+        return self.has_sequences and column.shape[0] == self._sequence_count
 
-    def flatten(self, name: str, values: Tensor) -> Tensor:
-        if self.is_per_token(name, values):
-            return self.flatten_per_token(values)
-        return self._live(values.flatten()[self.sequences.ids.clamp(max=values.shape[0] - 1)])
+    def _fits_sequences(self, entries: int) -> bool:
+        if not self.is_packed:
+            return entries == self._sequence_count
+        if not 0 < entries <= self.sequences.capacity:
+            return False
+        if not self._has_every_sequence(entries):
+            real = self._real_sequences()
+            padding_is_last = (real[1:] <= real[:-1]).all()
+            fits = (real.sum() == entries) | (padding_is_last & (real.sum() < entries))
+            self.refuse(~((self._sequence_count == entries) | (fits & (self._sequence_count > entries))))
+        return True
 
-    def unflatten(self, values: Tensor, masked: int = 0) -> Tensor:
-        return self._live(values, masked).reshape(*self.shape, *values.shape[1:])
+    def _refuse_two_readings(self, name: str, entries: int) -> None:
+        if isinstance(self._sequence_count, Tensor) or self._sequence_count == entries:
+            out_of_order = (self.live & (self.sequences.ids != self._positions())).any()
+            self.refuse(out_of_order & (self._sequence_count == entries))
 
-    def is_per_token(self, name: str, values: Tensor) -> bool:
-        if not self._by_segments:
-            return self._is_batch_shape(values.shape) if self.shape[-1] == 1 else super().is_per_token(name, values)
-        # The number of sequences is on the device.
-        check_tensor(name, values, self.device)
-        if self._is_batch_shape(values.shape):
-            if values.dim() == 1:
-                in_order = (self.sequences.ids == torch.arange(values.shape[0], device=self.device)).all()
-                self.bad = self.bad | ((self.sequences.number == values.shape[0]) & ~in_order)
-            return True
-        if values.dim() != 1 and values.shape[1:] != (1,):
-            raise ValueError(f"{name} must have an entry for each token or for each sequence.")
-        self.bad = self.bad | (self.sequences.number != values.shape[0])
-        return False
+    def _spread(self, by_sequence: Tensor) -> Tensor:
+        count, entries = by_sequence.shape[0], self.sequences.ids
+        if self.is_packed and self.batch_size > 1:
+            without_padding = self._real_sequences().cumsum(0)[entries] - 1
+            entries = torch.where(self._sequence_count == count, entries, without_padding)
+        return self.select(by_sequence[entries.clamp(0, count - 1)])
 
-    def has_one_number_each(self, values: Tensor) -> bool:
-        if self._by_segments and values.shape[1:] == (1,) and not self._is_batch_shape(values.shape[:1]):
-            return True
-        return super().has_one_number_each(values)
+    def _by_sequence_advice(self) -> str:
+        count = "S" if isinstance(self._sequence_count, Tensor) else int(self._sequence_count)
+        return f"({count},) for each sequence"
 
-    def _live(self, flat: Tensor, masked: int = 0) -> Tensor:
-        return flat.masked_fill(~self.live[(..., *[None] * (flat.dim() - 1))], masked)
+    def _has_every_sequence(self, entries: int) -> bool:
+        """Whether that is known without the device."""
+        return not isinstance(self._sequence_count, Tensor) and entries == self._sequence_count
 
-    def _sequences(
-        self, cu_seqlens: Boundaries | None, segment_ids: Tensor | None, live: Tensor
-    ) -> tuple[Tensor, Tensor, int, Tensor | int]:
-        size = live.shape[0]
-        places = torch.arange(size, device=self.device)
-        if segment_ids is not None:
-            given = segment_ids.flatten().long()
-            ids, number = given.clamp(0, size - 1), given.amax().clamp(min=-1) + 1
-            present = torch.zeros_like(ids).index_add(0, ids, (given >= 0).long()) > 0
-            self.bad = self.bad | (present.sum() != number) | (live & (given < 0)).any()
-            return ids, live, size, number
-        if cu_seqlens is None:
-            rows = self.shape[0] if len(self.shape) == 2 else 1
-            return places // self.shape[-1], live, rows, rows
+    def _real_sequences(self) -> Tensor:
+        """1 for all but the padding: the sequences that come after their row's last live token."""
+        if self.batch_size == 1:
+            return _up_to_the_last(self.sequences.lengths)
+        inside = _up_to_the_last(self.live.view(self.shape)).flatten() * self._numbered
+        return self.sequences.sums(inside).sign()
+
+    def _positions(self) -> Tensor:
+        return torch.arange(self.live.shape[0], device=self.device)
+
+    def _read_segments(self, segment_ids: Tensor) -> None:
+        size, self._numbered = segment_ids.shape[0], segment_ids >= 0
+        self.sequences = FixedSequences(segment_ids.clamp(0, size - 1), self.live, size)
+        self._sequence_count = segment_ids.amax().clamp(min=-1) + 1
+        has_gap = self.sequences.sums(self._numbered.long()).sign().sum() != self._sequence_count
+        self.refuse(has_gap | (self.live & ~self._numbered).any())
+
+    def _read_bounds(self, cu_seqlens: Boundaries) -> None:
         if not torch.compiler.is_dynamo_compiling():
             # A copy from the CPU would be captured with the numbers of this call.
             check_tensor("In a CUDA graph, cu_seqlens", cu_seqlens, self.device)
         bounds = torch.as_tensor(cu_seqlens, device=self.device)
         check_integers("cu_seqlens", bounds)
-        self.bad = self.bad | (bounds[0] != 0) | (bounds[-1] != size) | (bounds[1:] < bounds[:-1]).any()
-        count = bounds.shape[0] - 1
-        return (torch.bucketize(places, bounds.long(), right=True) - 1).clamp(0, count - 1), live, count, count
+        if bounds.dim() != 1 or bounds.shape[0] < 2:
+            raise ValueError("cu_seqlens must be a vector that rises from 0 to the number of positions in token_ids.")
+        self.refuse((bounds[0] != 0) | (bounds[-1] != self.live.shape[0]) | (bounds[1:] < bounds[:-1]).any())
+        self._sequence_count = count = bounds.shape[0] - 1
+        ids = torch.bucketize(self._positions(), bounds.long(), right=True) - 1
+        self.sequences = FixedSequences(ids.clamp(0, count - 1), self.live, count)
+
+
+def _up_to_the_last(values: Tensor) -> Tensor:
+    """1 as far as each row's last value that is not 0, and then 0."""
+    return (values.flip(-1).cumsum(-1).flip(-1) > 0).long()

@@ -1,11 +1,14 @@
 """From a padded or packed batch to a flat vector of its live tokens, in order of sequence, and back.
 
-Masked slots are left behind here, so nothing that they hold can reach a result.
+What a masked position holds is left behind here, so that it cannot reach a result.
 """
 
 import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,87 +16,81 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..utils.checks import check_integers, check_tensor
-from .boundaries import Boundaries, checked_bounds, segment_bounds
+from ..utils.ranks import from_every_rank
 from .sequences import Sequences
 
 IGNORED_ID = -100
+Boundaries = Tensor | Sequence[int]
 
 
-class Layout:
-    """Where the live tokens of a batch are. Building one waits for the device.
+class Layout(ABC):
+    """A batch's shape and sequences, and the checks of tensors against them."""
 
-    The device idles until this is done, so it is done in NumPy, whose small steps are quicker than any launch.
+    ids: Tensor  # of the rows
+    sequences: Sequences
+    zero_grad_tokens = 0  # how many rows, at the end, belong to sequences without an advantage
 
-    With `advantages`, the sequences that have only zeros go last, and `zero_grad_tokens` counts their tokens.
-    """
-
-    def __init__(
-        self,
-        token_ids: Tensor,
-        *,
-        mask: Tensor | None = None,
-        cu_seqlens: Boundaries | None = None,
-        segment_ids: Tensor | None = None,
-        group: dist.ProcessGroup | None = None,
-        advantages: Tensor | None = None,
-        fractional_mask: bool = False,
-    ) -> None:
+    def __init__(self, token_ids: Tensor, cu_seqlens: Boundaries | None, segment_ids: Tensor | None) -> None:
         self.shape, self.device = token_ids.shape, token_ids.device
-        self.has_sequences = cu_seqlens is not None or segment_ids is not None or len(self.shape) == 2
+        self.is_packed = cu_seqlens is not None or segment_ids is not None
+        self.has_sequences = self.is_packed or len(self.shape) == 2
+        self.batch_size = self.shape[0] if len(self.shape) == 2 else 1
         check_integers("token_ids", token_ids)
-        ids = _numpy(token_ids := token_ids.long())
-        given = np.ones(len(ids), bool) if mask is None else _numpy(self.check_per_token("mask", mask))
-        unmasked, ignored = given.astype(bool, copy=False), ids == IGNORED_ID
-        weighs = given is not unmasked and (given != unmasked).any()
-        if weighs and not fractional_mask:
-            raise ValueError("mask holds values other than 0 and 1; pass weights as rollout_weights or advantages.")
-        live = unmasked & ~ignored
-        order, bounds = self._boundaries(live, cu_seqlens, segment_ids, group)
+        if cu_seqlens is not None and segment_ids is not None:
+            raise ValueError("cu_seqlens and segment_ids both mark the sequences; pass only one of them.")
+        if segment_ids is not None:
+            check_integers("segment_ids", self.check_per_token("segment_ids", segment_ids))
+        if cu_seqlens is not None and self.batch_size != 1:
+            raise ValueError(
+                f"cu_seqlens is for a packed batch, (N,) or (1, N), but token_ids has shape {tuple(self.shape)}; "
+                "flatten it, or leave that out if each row is a sequence."
+            )
 
-        def per_sequence(flags: np.ndarray) -> list[int]:
-            ordered = flags if order is None else flags[order]
-            return [int(np.count_nonzero(ordered[start:stop])) for start, stop in pairwise(bounds)]
+    @abstractmethod
+    def select(self, flat: Tensor) -> Tensor:
+        """The rows' entries, from an entry for each position."""
 
-        counts, places = per_sequence(live), order
-        self.count, self.unmasked, self.has_ignored_ids = sum(counts), np.count_nonzero(unmasked), ignored.any()
-        if self.count < len(live):
-            places = live.nonzero()[0] if order is None else order[live[order]]
-        # Whether each live token's position is also the number of its sequence.
-        self._one_token_each = len(counts) == len(live) and np.array_equal(
-            np.repeat(np.arange(len(counts)), counts), np.arange(len(live)) if places is None else places
-        )
-        self.zero_grad_tokens, self._sequence_count = 0, len(counts)
-        self._sequence_order: list[int] | None = None
-        if advantages is not None:
-            by_token = self.is_per_token("advantages", advantages)
-            nonzero = per_sequence(live & _numpy(advantages.bool())) if by_token else advantages.flatten().tolist()
-            counts, places = self._zeros_last(counts, places, nonzero)
-        self._places, self._live_ids = places, ids if places is None else ids[places]
-        self.index = None if places is None else torch.from_numpy(places).to(self.device, non_blocking=True)
-        weights = self.flatten_per_token(mask.detach()) if weighs and mask is not None else None
-        self.sequences = Sequences(counts, self.device, group, weights)
-        self.ids = self.flatten_per_token(token_ids)
+    @abstractmethod
+    def unflatten(self, values: Tensor, masked: int = 0) -> Tensor:
+        """`values` in the batch's shape, and then any further axes of theirs."""
+
+    @abstractmethod
+    def refuse(self, rows: Tensor, message: str) -> None:
+        """`rows` flags the rows that have a bad value."""
+
+    @abstractmethod
+    def check_ids(self, vocabulary: int) -> None: ...
+
+    @abstractmethod
+    def _has_sequence_count(self, column: Tensor) -> bool:
+        """Whether an (n, 1) tensor is to be read by sequence, where it could be a vector of one for each token."""
+
+    @abstractmethod
+    def _fits_sequences(self, entries: int) -> bool:
+        """Whether that many values are one for each sequence, with or without a packed row's trailing padding."""
+
+    @abstractmethod
+    def _refuse_two_readings(self, name: str, entries: int) -> None:
+        """For values that fit the tokens and could fit the sequences, unless both readings agree."""
+
+    @abstractmethod
+    def _spread(self, by_sequence: Tensor) -> Tensor:
+        """Each sequence's value at each of its rows."""
+
+    @abstractmethod
+    def _by_sequence_advice(self) -> str: ...
 
     def flatten(self, name: str, values: Tensor) -> Tensor:
-        """A value for each live token, from one for each token or for each sequence."""
-        return self.flatten_per_token(values) if self.is_per_token(name, values) else values.flatten()[self._owners]
-
-    def flatten_per_token(self, values: Tensor) -> Tensor:
-        return self._live(values.flatten())
+        """A value for each row, from one for each token or for each sequence."""
+        return self.select(values.flatten()) if self.is_per_token(name, values) else self._spread(values.flatten())
 
     def flatten_vectors(self, name: str, values: Tensor) -> Tensor | None:
-        """The live entries of a tensor with the batch's shape and then more axes, or None if it is no such tensor."""
+        """The rows' entries of a tensor with the batch's shape and then more axes, or None if it is no such tensor."""
         check_tensor(name, values, self.device)
         for axes in (2, 1):
             if values.dim() > axes and self._is_batch_shape(values.shape[:axes]):
-                return self._live(values.flatten(0, axes - 1))
+                return self.select(values.flatten(0, axes - 1))
         return None
-
-    def unflatten(self, values: Tensor, masked: int = 0) -> Tensor:
-        """`values` in the batch's shape, and then any further axes of theirs."""
-        if self.index is not None:
-            values = values.new_full((self.shape.numel(), *values.shape[1:]), masked).index_copy(0, self.index, values)
-        return values.reshape(self.shape + values.shape[1:])
 
     def check_per_token(self, name: str, values: Tensor) -> Tensor:
         check_tensor(name, values, self.device)
@@ -107,98 +104,242 @@ class Layout:
     def is_per_token(self, name: str, values: Tensor) -> bool:
         """True if `values` has an entry for each token, and False if for each sequence. Otherwise it raises."""
         check_tensor(name, values, self.device)
-        count, by_token = self._sequence_count, self._is_batch_shape(values.shape)
-        by_sequence = (
-            self.has_sequences and values.dim() > 0 and values.shape[1:] in ((), (1,)) and values.shape[0] == count
-        )
-        if by_token and by_sequence and not self._one_token_each:
-            raise ValueError(
-                f"{name} has {count} entries, and the batch has as many tokens and as many sequences; pass "
-                f"({count}, 1) for each sequence, or (1, {count}) for each token."
-            )
-        if by_token or by_sequence:
-            return by_token
-        other = f"({count},) for each sequence" if self.has_sequences else "cu_seqlens or segment_ids to mark sequences"
+        is_column = self.has_sequences and values.dim() > 0 and values.shape[1:] in ((), (1,))
+        if self._is_batch_shape(values.shape):
+            if is_column and self.is_packed:
+                self._refuse_two_readings(name, values.shape[0])
+            return True
+        if is_column and self._fits_sequences(values.shape[0]):
+            return False
+        other = self._by_sequence_advice() if self.has_sequences else "cu_seqlens or segment_ids to mark sequences"
         raise ValueError(
             f"{name} has shape {tuple(values.shape)}; pass {tuple(self.shape)} for each token, or {other}."
         )
 
     def has_one_number_each(self, values: Tensor) -> bool:
-        """Whether `values` has one number for each token, or a column of one for each sequence."""
-        return self._is_batch_shape(values.shape) or (self.has_sequences and values.shape == (self._sequence_count, 1))
+        """Whether `values` has one number for each token, or is a column of one for each sequence."""
+        return self._is_batch_shape(values.shape) or (values.shape[1:] == (1,) and self._has_sequence_count(values))
+
+    def _is_batch_shape(self, shape: tuple[int, ...]) -> bool:
+        """Packed tensors are (N,) or (1, N), and need not all agree on which."""
+        batch_size = shape[0] if len(shape) == 2 else 1
+        return len(shape) in (1, 2) and shape[-1] == self.shape[-1] and batch_size == self.batch_size
+
+
+class CompactLayout(Layout):
+    """Only the live tokens are rows. Building one waits for the device.
+
+    The device idles until this is done, so it is done in NumPy, whose small steps are quicker than any launch.
+
+    With `advantages`, the sequences that have only zeros go last.
+    """
+
+    def __init__(
+        self,
+        token_ids: Tensor,
+        *,
+        mask: Tensor | None = None,
+        cu_seqlens: Boundaries | None = None,
+        segment_ids: Tensor | None = None,
+        group: dist.ProcessGroup | None = None,
+        advantages: Tensor | None = None,
+        fractional_mask: bool = False,
+    ) -> None:
+        super().__init__(token_ids, cu_seqlens, segment_ids)
+        token_ids = token_ids.long()
+        ids = _numpy(token_ids)
+        given = np.ones(len(ids), bool) if mask is None else _numpy(self.check_per_token("mask", mask))
+        unmasked = given.astype(bool, copy=False)
+        has_weights = given is not unmasked and (given != unmasked).any()
+        if has_weights and not fractional_mask:
+            raise ValueError("mask holds values other than 0 and 1; pass weights as rollout_weights or advantages.")
+        ignored = ids == IGNORED_ID
+        self._live = live = unmasked & ~ignored
+        self.num_unmasked, self.has_ignored_ids = np.count_nonzero(unmasked), ignored.any()
+
+        self._order, self._bounds = self._boundaries(cu_seqlens, segment_ids, group)
+        self._counts = self._totals = counts = self._count_by_sequence(live)
+        self.count = sum(counts)
+        places = self._order
+        if self.count < len(live):
+            places = live.nonzero()[0] if places is None else places[live[places]]
+        self._places = places
+        self._sequence_order: list[int] | None = None
+        if advantages is not None:
+            counts = self._put_zeros_last(advantages)
+
+        self._live_ids = ids if self._places is None else ids[self._places]
+        self.index = None if self._places is None else torch.from_numpy(self._places).to(self.device, non_blocking=True)
+        weights = self.select(mask.detach().flatten()) if has_weights and mask is not None else None
+        self.sequences = Sequences(counts, self.device, group, weights)
+        if group is not None:
+            self._totals = self.sequences.totals
+        self.ids = self.select(token_ids.flatten())
+
+    def select(self, flat: Tensor) -> Tensor:
+        if self.index is None:
+            return saveable(flat)
+        return _SelectRows.apply(flat, self.index) if flat.requires_grad else flat.index_select(0, self.index)
+
+    def unflatten(self, values: Tensor, masked: int = 0) -> Tensor:
+        if self.index is not None:
+            values = values.new_full((self.shape.numel(), *values.shape[1:]), masked).index_copy(0, self.index, values)
+        return values.reshape(self.shape + values.shape[1:])
 
     def refuse(self, rows: Tensor, message: str) -> None:
-        """`rows` flags the live tokens that have a bad value."""
         if rows.any():
             raise ValueError(message)
 
     def check_ids(self, vocabulary: int) -> None:
-        for each in (int(self._live_ids.min()), int(self._live_ids.max())) if self.count else ():
-            if not 0 <= each < vocabulary:
+        for token_id in (int(self._live_ids.min()), int(self._live_ids.max())) if self.count else ():
+            if not 0 <= token_id < vocabulary:
                 raise ValueError(
-                    f"token_ids holds {each} at a live position, but the vocabulary has ids 0 to {vocabulary - 1}; "
+                    f"token_ids holds {token_id} at a live position, but the vocabulary has ids 0 to {vocabulary - 1}; "
                     f"mask that position, or set it to {IGNORED_ID}."
                 )
 
     def checksum(self) -> int:
         """Of the live tokens, their places and their sequences."""
-        places, counts = () if self._places is None else self._places, [*self.sequences.counts, self.zero_grad_tokens]
+        places = () if self._places is None else self._places
+        counts = [*self.sequences.counts, self.zero_grad_tokens]
         return zlib.crc32(np.concatenate([self._live_ids, places, counts]).astype(np.int64).tobytes())
 
-    def _live(self, flat: Tensor) -> Tensor:
-        return flat if self.index is None else flat.index_select(0, self.index)
+    def _has_sequence_count(self, column: Tensor) -> bool:
+        return self.has_sequences and len(column) == len(self._counts)
 
-    def _is_batch_shape(self, shape: tuple[int, ...]) -> bool:
-        """Packed tensors are (N,) or (1, N), and need not all agree on which."""
-        return (
-            len(shape) in (1, 2)
-            and shape[-1] == self.shape[-1]
-            and (shape[0] if len(shape) == 2 else 1) == (self.shape[0] if len(self.shape) == 2 else 1)
-        )
+    def _fits_sequences(self, entries: int) -> bool:
+        if entries == len(self._counts):
+            return True
+        if not self.is_packed or entries > len(self._counts):
+            return False
+        real = self._real_sequences
+        padding_is_last = real[: real.sum()].all()
+        return bool(entries == real.sum() or (padding_is_last and entries > real.sum()))
+
+    def _refuse_two_readings(self, name: str, entries: int) -> None:
+        if entries == len(self._counts):
+            owners = np.repeat(np.arange(entries), self._counts)
+            positions = np.arange(entries) if self._order is None else self._order
+            if not np.array_equal(owners, positions[self._live[positions]]):
+                raise ValueError(
+                    f"{name} has {entries} entries, and the batch has as many tokens and as many sequences; pass "
+                    f"({entries}, 1) for each sequence, or (1, {entries}) for each token."
+                )
+
+    def _spread(self, by_sequence: Tensor) -> Tensor:
+        if len(by_sequence) == len(self._counts):
+            return by_sequence[self._owners]
+        entries = self._entries(len(by_sequence))
+        return by_sequence[self.sequences.by_token(entries[self._sequence_order or slice(None)])]
+
+    def _by_sequence_advice(self) -> str:
+        real = self._real_sequences.sum() if self.is_packed else len(self._counts)
+        without_padding = f", or ({real},) without those after a row's last live token" * int(real < len(self._counts))
+        return f"({len(self._counts)},) for each sequence{without_padding}"
+
+    @cached_property
+    def _real_sequences(self) -> np.ndarray:
+        """Flags all but the padding: the sequences that come after their row's last live token."""
+        if self.batch_size == 1 or self._totals is not self._counts:
+            return _up_to_the_last(np.array(self._totals) > 0)
+        inside = _up_to_the_last(self._live.reshape(self.shape)).ravel()
+        return np.array(self._count_by_sequence(inside)) > 0
+
+    def _entries(self, count: int) -> np.ndarray:
+        """The place of each sequence's value among `count` of them. That of padding means nothing."""
+        return np.arange(count) if count == len(self._counts) else self._real_sequences.cumsum() - 1
 
     @cached_property
     def _owners(self) -> Tensor:
         """Each live token's sequence, as the caller numbers them."""
-        if self._sequence_order is None:
-            return self.sequences.ids
-        return self.sequences.by_token(self._sequence_order)
+        return self.sequences.ids if self._sequence_order is None else self.sequences.by_token(self._sequence_order)
 
-    def _check_boundaries(self, cu_seqlens: Boundaries | None, segment_ids: Tensor | None) -> None:
-        if cu_seqlens is not None and segment_ids is not None:
-            raise ValueError("cu_seqlens and segment_ids both mark the sequences; pass only one of them.")
-        if segment_ids is not None:
-            check_integers("segment_ids", self.check_per_token("segment_ids", segment_ids))
-        if cu_seqlens is not None and len(self.shape) == 2 and self.shape[0] != 1:
-            raise ValueError(
-                f"cu_seqlens is for a packed batch, (N,) or (1, N), but token_ids has shape {tuple(self.shape)}; "
-                "flatten it, or leave that out if each row is a sequence."
-            )
+    def _count_by_sequence(self, flags: np.ndarray) -> list[int]:
+        ordered = flags if self._order is None else flags[self._order]
+        return [int(np.count_nonzero(ordered[start:stop])) for start, stop in pairwise(self._bounds)]
 
     def _boundaries(
-        self,
-        live: np.ndarray,
-        cu_seqlens: Boundaries | None,
-        segment_ids: Tensor | None,
-        group: dist.ProcessGroup | None,
+        self, cu_seqlens: Boundaries | None, segment_ids: Tensor | None, group: dist.ProcessGroup | None
     ) -> tuple[np.ndarray | None, list[int]]:
-        """The order that brings each sequence together, if it is not, and where each starts."""
-        self._check_boundaries(cu_seqlens, segment_ids)
+        """The order that brings each sequence together, if it is not, and where each then starts."""
         if segment_ids is not None:
-            return segment_bounds(_numpy(segment_ids), live, group, self.device)
+            return _segment_bounds(_numpy(segment_ids), self._live, group, self.device)
         if cu_seqlens is None:
-            return None, [row * self.shape[-1] for row in range(self.shape[:-1].numel() + 1)]
-        return None, checked_bounds(torch.as_tensor(cu_seqlens, device="cpu"), len(live))
+            return None, [row * self.shape[-1] for row in range(self.batch_size + 1)]
+        return None, _checked_bounds(torch.as_tensor(cu_seqlens, device="cpu"), len(self._live))
 
-    def _zeros_last(
-        self, counts: list[int], places: np.ndarray | None, nonzero: list[int]
-    ) -> tuple[list[int], np.ndarray | None]:
-        """The sequences' lengths and the tokens' places, in their new order."""
-        self.zero_grad_tokens = sum(count for count, each in zip(counts, nonzero, strict=True) if each == 0)
+    def _put_zeros_last(self, advantages: Tensor) -> list[int]:
+        """Reorder `_places`, and return the sequences' lengths in their new order."""
+        counts = self._counts
+        if self.is_per_token("advantages", advantages):
+            nonzero = self._count_by_sequence(self._live & _numpy(advantages.bool()))
+        else:
+            nonzero = advantages.flatten().tolist()
+            if len(nonzero) < len(counts):
+                entries = self._entries(len(nonzero))
+                nonzero = [count and nonzero[entry] for count, entry in zip(counts, entries, strict=True)]
+        self.zero_grad_tokens = sum(count for count, value in zip(counts, nonzero, strict=True) if value == 0)
         if not self.zero_grad_tokens:
-            return counts, places
-        self._sequence_order = order = sorted(range(len(counts)), key=lambda each: nonzero[each] == 0)
-        places, cuts = np.arange(self.count) if places is None else places, [0, *accumulate(counts)]
-        return [counts[each] for each in order], np.concatenate([places[cuts[each] : cuts[each + 1]] for each in order])
+            return counts
+        self._sequence_order = order = sorted(range(len(counts)), key=lambda index: nonzero[index] == 0)
+        places = np.arange(self.count) if self._places is None else self._places
+        cuts = [0, *accumulate(counts)]
+        self._places = np.concatenate([places[cuts[index] : cuts[index + 1]] for index in order])
+        return [counts[index] for index in order]
+
+
+def saveable(values: Tensor) -> Tensor:
+    """Autograd cannot save a tensor that was made under `inference_mode`, but it can save a copy."""
+    return values.clone() if values.is_inference() and not torch.is_inference_mode_enabled() else values
+
+
+class _SelectRows(torch.autograd.Function):
+    """`index_select` of distinct rows, whose gradient is a copy where torch's own is an atomic sum."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
+        ctx.shape = rows.shape
+        ctx.save_for_backward(index)
+        return rows.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        (index,) = ctx.saved_tensors
+        return grad_output.new_zeros(ctx.shape).index_copy_(0, index, grad_output), None
+
+
+def _checked_bounds(cu_seqlens: Tensor, size: int) -> list[int]:
+    check_integers("cu_seqlens", cu_seqlens)
+    bounds = cu_seqlens.tolist() if cu_seqlens.dim() == 1 else []
+    if not bounds or bounds[0] != 0 or bounds[-1] != size or bounds != sorted(bounds):
+        raise ValueError(
+            f"cu_seqlens must be a vector that rises from 0 to {size}, the number of positions in token_ids, but is "
+            f"{cu_seqlens}. If the tokens were shifted by one, shift it too."
+        )
+    return bounds
+
+
+def _segment_bounds(
+    segment_ids: np.ndarray, live: np.ndarray, group: dist.ProcessGroup | None, device: torch.device
+) -> tuple[np.ndarray | None, list[int]]:
+    """The order that sorts the flat `segment_ids`, unless they are sorted, and where each sequence then starts."""
+    order = segment_ids.argsort(kind="stable") if (segment_ids[1:] < segment_ids[:-1]).any() else None
+    ranked = segment_ids if order is None else segment_ids[order]
+    own = ranked[:1].tolist() + ranked[1:][ranked[1:] != ranked[:-1]].tolist()
+    present = {segment for rank in from_every_rank(own, group, device) for segment in rank}
+    named = {segment for segment in present if segment >= 0}
+    # After a gap it would be unclear which of the values by sequence is whose.
+    if max(named, default=-1) >= len(named) or (live & (segment_ids < 0)).any():
+        raise ValueError(
+            "segment_ids must number the sequences 0, 1, 2, ... with no gap, and may be negative only where masked, "
+            f"but holds {len(present)} values from {min(present)} to {max(present)}. Renumber them, or pass cu_seqlens."
+        )
+    return order, ranked.searchsorted(np.arange(len(named) + 1)).tolist()
+
+
+def _up_to_the_last(flags: np.ndarray) -> np.ndarray:
+    """True as far as each row's last flag."""
+    return np.logical_or.accumulate(flags[..., ::-1], -1)[..., ::-1]
 
 
 def _numpy(values: Tensor) -> np.ndarray:

@@ -48,9 +48,9 @@ class Sequences:
         return self.cuts[-1] if self.weights is None else self.weights.double().sum().item()
 
     @property
-    def num_nonempty(self) -> float:
-        """This rank's part of their number."""
-        return sum(map(bool, self.totals)) / (1 if self.group is None else dist.get_world_size(self.group))
+    def num_nonempty(self) -> int:
+        """How many have a live token, on any rank of `group`."""
+        return len(self.totals) - self.totals.count(0)
 
     @cached_property
     def lengths(self) -> Tensor:
@@ -80,7 +80,7 @@ class Sequences:
 
     def sum(self, values: Tensor) -> Tensor:
         """For each token, the sum of `values` over its sequence."""
-        return _SequenceSum.apply(values, self)
+        return _SequenceSum.apply(values, self.lengths, self.ids, self.group)
 
     def mean(self, values: Tensor) -> Tensor:
         sums = self.sum(self.weighted(values))
@@ -103,17 +103,18 @@ class _SequenceSum(torch.autograd.Function):
     """Its own adjoint. Indexing's own gradient would add with atomics, in an order that changes from run to run."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, sequences: Sequences) -> Tensor:
-        ctx.sequences = sequences
+    def forward(ctx: Any, values: Tensor, lengths: Tensor, ids: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+        ctx.group = group
+        ctx.save_for_backward(lengths, ids)
         if len(values):
             # In float32, the sum of a long sequence's equal gradients drifts.
-            sums = torch.segment_reduce(values.double(), "sum", lengths=sequences.lengths, unsafe=True)
+            sums = torch.segment_reduce(values.double(), "sum", lengths=lengths, unsafe=True)
         else:
-            sums = values.new_zeros(len(sequences.counts), dtype=torch.float64)
-        if sequences.group is not None:
-            dist.all_reduce(sums, group=sequences.group)
-        return sums.to(values.dtype if values.is_floating_point() else torch.float32)[sequences.ids]
+            sums = values.new_zeros(len(lengths), dtype=torch.float64)
+        if group is not None:
+            dist.all_reduce(sums, group=group)
+        return sums.to(values.dtype if values.is_floating_point() else torch.float32)[ids]
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
-        return ctx.sequences.sum(grad_output), None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None, None]:
+        return _SequenceSum.apply(grad_output, *ctx.saved_tensors, ctx.group), None, None, None

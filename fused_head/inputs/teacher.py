@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..engine import Head, Problem, Shard, prepare_problem
 from .arguments import check_shapes
-from .batch import Batch
+from .batch import Batch, checksum
 from .modules import as_head
 
 # How far the probabilities of a teacher's top K may add up past 1. Log-probs that were stored in bf16 need some room.
@@ -26,12 +26,14 @@ def teacher_problem(batch: Batch) -> Problem:
     if (torch.float64 in (hidden.dtype, head.weight.dtype)) != (spec.dtype == torch.float64):
         raise TypeError("Only one of the student and the teacher is float64; convert both, or neither.")
     flat = hidden.detach().flatten(0, -2)
+    rows = batch.layout.select(flat)
+    Shard.of(head, lambda: {"teacher_hidden": checksum(rows)})
     with torch.no_grad():
         return prepare_problem(
-            rows := batch.live_rows(flat),
+            rows,
             head,
             batch.layout.ids,
-            temperature=arguments.temperature,
+            temperature=batch.temperature,
             options=spec.options,
             shard=spec.shard,
             copied_bytes=((not hidden.is_contiguous()) + (rows is not flat)) * hidden.numel() * hidden.element_size(),
@@ -57,14 +59,9 @@ def _check_vocabularies(student: Head, teacher: Head, shard: Shard) -> None:
 
 
 def teacher_logps(batch: Batch, normalised: bool) -> Tensor:
-    """The live tokens' (n, K) log-probs at `teacher_ids`, in float64, with -inf where those are padding."""
-    logps, ids = batch.logps_at_ids("teacher_logps"), batch.problem.inputs.score_ids
-    assert ids is not None
-    ranked = ids.sort().values
-    repeats = ((ranked[:, 1:] == ranked[:, :-1]) & (ranked[:, 1:] >= 0)).any(1)
-    batch.layout.refuse(
-        repeats, "teacher_ids repeats an id at a live position, which would count it twice; pad with -1."
-    )
+    """The live tokens' (n, K) log-probs at `teacher_ids`, in float64, with -inf at padding and at repeats."""
+    assert batch.arguments.teacher_logps is not None
+    logps = batch.logps_at_ids("teacher_logps", batch.arguments.teacher_logps)
     if normalised:
         batch.layout.refuse(
             logps.exp().sum(1) > MOST_MASS,

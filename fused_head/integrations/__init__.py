@@ -1,1 +1,1 @@
-"""Adapters for other frameworks. They use only the public API, `fused_head.hooks` and `fused_head.utils`."""
+"""Adapters for other frameworks. They call what users call. `losses.py` has the subclasses that they need."""

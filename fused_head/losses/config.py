@@ -1,17 +1,18 @@
-"""A loss's keyword options, sorted once into the parts that use them."""
+"""A policy loss's keyword options, sorted once into the parts that use them."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
 
 from ..engine import EngineOptions
-from ..inputs import Arguments
-from ..utils.checks import check_choice, check_count, check_number
-from .corrections import Correction
-from .normalizers import Normalizer
-from .penalties import Penalties
+from ..inputs import Arguments, Batch, Sequences
+from ..utils.checks import check_choice, check_count, check_number, replaced_unchecked
 from .registry import Formula, Objective
-from .selection import Selection
+from .terms import Correction, Normalizer, Penalties, Selection
+from .tokens import Tokens, ratio_of
 
 
 @dataclass(frozen=True)
@@ -30,18 +31,6 @@ class General:
         check_count("pipeline_parallel", self.pipeline_parallel)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Conventions:
-    """Where another framework's loss differs from ours. Only integrations set these."""
-
-    any_bounds: bool = False  # a negative `beta`, and a CISPO cap below 1, are taken
-    fractional_mask: bool = False  # the mask weighs tokens
-    sequence_ratio_in_kl: bool = False  # at the sequence level, the KL's factor is the sequence's ratio
-    unscored_weight_is_zero: bool = False  # a rollout correction that is not finite is 0
-    least_vespo_weight: float = 0.0  # so that a rollout weight of 0 drops no token
-    float64: bool = False  # the loss is computed in float64
-
-
 PARTS: dict[str, Any] = dict(
     general=General,
     engine=EngineOptions,
@@ -50,113 +39,163 @@ PARTS: dict[str, Any] = dict(
     selection=Selection,
     correction=Correction,
 )
-# The part that takes each option.
-PART_OF = {each.name: name for name, part in PARTS.items() for each in fields(part)}
-# Options that came after release 0.1.0. A user's objective may have had such a name first, and keeps it.
-NEWER = ("grad_samples", "z_loss_coef")
+# The part that takes each option, unless the objective has an option of that name.
+PART_OF = {field.name: name for name, part in PARTS.items() for field in fields(part)}
 
 
-def part_of(option: str, objective: Objective) -> str | None:
-    """None for an option of the objective's."""
-    return None if option in NEWER and option in objective.options else PART_OF.get(option)
-
-
-@dataclass(frozen=True, kw_only=True)
 class LossConfig:
-    objective: Objective
-    options: Mapping[str, Any]  # as they were given
-    conventions: Conventions
-    formula: Formula
-    general: General
-    engine: EngineOptions
-    normalizer: Normalizer
-    penalties: Penalties
-    selection: Selection
-    correction: Correction
+    """It does not change once it is built. An adapter's subclass overrides the methods where its framework differs."""
 
-    @classmethod
-    def of(cls, objective: Objective, options: Mapping[str, Any], conventions: Conventions) -> "LossConfig":
-        name = f'loss_type="{objective.name}"'
-        for option in options:
-            if part_of(option, objective) and option in objective.options:
-                raise ValueError(
-                    f'"{option}" is an option of the objective "{objective.name}", and also one of PolicyLoss itself; '
-                    "rename the objective's."
-                )
-            if option not in PART_OF and option not in objective.options:
-                own = f"its own are {', '.join(objective.options)}" if objective.options else "it has none of its own"
-                raise ValueError(f'{name} has no option "{option}"; {own}.')
-        given = {"normalizer": objective.normalizer, "importance_sampling_level": objective.levels[0], **options}
+    fractional_mask: ClassVar[bool] = False  # whether the mask may weigh tokens
 
-        def options_of(part: str | None) -> dict[str, Any]:
-            return {option: value for option, value in given.items() if part_of(option, objective) == part}
+    def __init__(self, objective: Objective, options: Mapping[str, Any]) -> None:
+        self.objective, self.options = objective, options
+        own: dict[str, Any] = {}
+        by_part: dict[str, dict[str, Any]] = {part: {} for part in PARTS}
+        by_part["normalizer"]["normalizer"] = objective.normalizer
+        by_part["general"]["importance_sampling_level"] = objective.levels[0]
+        for option, value in options.items():
+            if option in objective.options:
+                own[option] = value
+            elif option in PART_OF:
+                by_part[PART_OF[option]][option] = value
+            else:
+                known = f"its own are {', '.join(objective.options)}" if objective.options else "it has none of its own"
+                raise ValueError(f'{self.name} has no option "{option}"; {known}.')
+        self.general = General(**by_part["general"])
+        self.engine = EngineOptions(**by_part["engine"])
+        self.normalizer = Normalizer(**by_part["normalizer"])
+        self.penalties = Penalties(**by_part["penalties"])
+        self.selection = Selection(**by_part["selection"])
+        self.correction = Correction(**by_part["correction"])
+        self.formula: Formula = objective.configured(own)
 
-        parts = {part: make(**options_of(part)) for part, make in PARTS.items()}
-        formula = objective.configured(options_of(None))
-        config = cls(objective=objective, options=options, conventions=conventions, formula=formula, **parts)
-        if config.level not in objective.levels:
-            raise ValueError(f'{name} has no importance_sampling_level="{config.level}"; leave it out.')
-        if config.selection.by_drift and not objective.takes_advantages:
+        # Whatever decides a branch is settled here, since `with_tensors` makes the numbers unreadable.
+        self.level = self.general.importance_sampling_level
+        metrics = self.general.metrics
+        self.basic_metrics = metrics == "basic" or (metrics == "auto" and self.general.pipeline_parallel == 1)
+        self.has_kl = bool(self.penalties.beta)
+        self.has_beta = "beta" in by_part["penalties"]  # it may be 0 at this point of a schedule
+        self.has_entropy_bonus = bool(self.penalties.entropy_coef)
+        self.has_z_loss = bool(self.penalties.z_loss_coef)
+        self.selects_by_entropy = bool(self.selection.top_entropy_quantile < 1)
+        self._check_combination()
+        self.check_bounds()
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return f'loss_type="{self.objective.name}"'
+
+    @property
+    def loss_type(self) -> Objective:
+        return self.objective
+
+    def values(self) -> dict[str, Any]:
+        shared = {option: getattr(getattr(self, part), option) for option, part in PART_OF.items()}
+        own = {option: self.options.get(option, given.default) for option, given in self.objective.options.items()}
+        return {"loss_type": self.objective.name, **shared, **own}
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> Self:
+        own = {option: value for option, value in self.options.items() if option in self.objective.options}
+        shared = {option: tensor for option, tensor in tensors.items() if option not in own}
+        # The engine's options are constants of its operator.
+        parts = {part: replaced_unchecked(getattr(self, part), shared) for part in PARTS if part != "engine"}
+        if self.objective.built_in:
+            formula = replaced_unchecked(self.formula, {name: tensors[name] for name in own if name in tensors})
+        else:
+            # A user's whole number may be a size or an index.
+            floats = {name: tensors[name] for name in own if name in tensors and isinstance(own[name], float)}
+            formula = self.objective.configured(own | floats)
+        return replaced_unchecked(self, {**parts, "formula": formula})
+
+    def check_bounds(self) -> None:
+        """Refuse values that work, but are almost surely mistakes."""
+        check_number("beta", self.penalties.beta, least=0)
+        if self.objective.built_in and hasattr(self.formula, "check_bounds"):
+            self.formula.check_bounds()
+
+    def dtype(self, batch: Batch) -> torch.dtype:
+        """Of the loss's own arithmetic."""
+        return batch.problem.spec.sum_dtype
+
+    def kl_ratio(self, tokens: Tokens) -> Tensor:
+        """The KL's factor, which is each token's own ratio at either importance sampling level."""
+        return tokens.ratio if self.level == "token" else ratio_of(tokens.log_ratio)
+
+    def correction_weights(self, old_logps: Tensor, gen_logps: Tensor, sequences: Sequences | None) -> Tensor:
+        return self.correction.weights(old_logps, gen_logps, sequences)
+
+    def has_constant_policy_gradient(self, arguments: Arguments) -> bool:
+        """On policy every ratio is 1, and a built-in objective's gradient depends on log-probs only through ratios."""
+        reads_sampler = self.correction.mode or (self.selection.by_drift and arguments.gen_logps is not None)
+        return self.objective.built_in and arguments.old_logps is None and not reads_sampler
+
+    def check_arguments(self, arguments: Arguments) -> None:
+        """Refuse a call that lacks what the options need, or brings what they would ignore."""
+        objective, name = self.objective, self.name
+        if objective.takes_advantages and objective.built_in:
+            _require(name, advantages=arguments.advantages)
+        if self.has_kl:
+            _require("A beta other than 0", ref_logps=arguments.ref_logps)
+        if objective.takes_sampler:
+            _require(name, gen_logps=arguments.gen_logps, score_ids=arguments.score_ids)
+            _require(name, gen_score_logps=arguments.gen_score_logps)
+        if self.correction.mode:
+            _require("A rollout correction", gen_logps=arguments.gen_logps)
+
+        if not objective.takes_advantages:
+            _refuse(name, advantages=arguments.advantages)
+        if self.correction.force_on_policy_tis:
+            _refuse("force_on_policy_tis=True", old_logps=arguments.old_logps)
+        if not objective.takes_loops:
+            _refuse(name, loop_weights=arguments.loop_weights)
+        if objective.built_in:
+            _refuse(name, extras=arguments.extras, score_ids=None if objective.takes_sampler else arguments.score_ids)
+        if not objective.takes_sampler:
+            _refuse(name, gen_score_logps=arguments.gen_score_logps)
+        if self.needs_batch:
+            _refuse("A rule over the whole batch", sequence_group=arguments.sequence_group)
+        self._refuse_idle_options(arguments)
+
+    def _refuse_idle_options(self, arguments: Arguments) -> None:
+        penalises_kl = arguments.ref_logps is not None and self.has_beta
+        uses_kl = penalises_kl or (arguments.ref_logps is not None and self.basic_metrics)
+        uses_estimator = uses_kl or (arguments.gen_logps is not None and self.basic_metrics)
+        if self.penalties.kl_estimator != "k3" and not uses_estimator:
+            raise ValueError(
+                f'kl_estimator="{self.penalties.kl_estimator}" has no effect on this call, which has no KL as a '
+                "penalty or as a metric; pass beta and ref_logps, or leave it out."
+            )
+        if not self.penalties.use_bias_correction_kl and not uses_kl:
+            raise ValueError(
+                "use_bias_correction_kl=False has no effect on this call, which has no KL as a penalty or as a metric; "
+                "pass beta and ref_logps, or leave it out."
+            )
+        if self.engine.grad_samples and arguments.support_ids is not None and not penalises_kl:
+            raise ValueError(
+                "grad_samples has no effect under support_ids without a KL penalty, since the exact gradient then "
+                "reads only the kept ids; leave it out."
+            )
+
+    def _check_combination(self) -> None:
+        objective, name = self.objective, self.name
+        if self.level not in objective.levels:
+            raise ValueError(f'{name} has no importance_sampling_level="{self.level}"; leave it out.')
+        if self.selection.by_drift and not objective.takes_advantages:
             raise ValueError(
                 f"off_policy_mask_threshold drops tokens by their advantages, which {name} does not take; leave it out."
             )
-        if config.correction.mode and objective.takes_sampler:
+        if self.correction.mode and objective.takes_sampler:
             raise ValueError(
                 f"{name} has its own ratio against the sampler, which a rollout correction would apply twice; leave "
                 "out rollout_correction and force_on_policy_tis."
             )
-        if not conventions.any_bounds:
-            check_number("beta", config.penalties.beta, least=0)
-            if objective.built_in and hasattr(formula, "check_bounds"):
-                formula.check_bounds()
-        return config
-
-    def value_of(self, option: str) -> Any:
-        """An option's value or default, or MISSING if this loss has no such option."""
-        if part := part_of(option, self.objective):
-            return getattr(getattr(self, part), option)
-        if option in self.objective.options:
-            return self.options.get(option, self.objective.options[option].default)
-        return self.objective.name if option == "loss_type" else MISSING
-
-    def check_arguments(self, arguments: Arguments) -> None:
-        """Refuse a call that lacks what the options need, or brings what they would ignore."""
-        objective, name = self.objective, f'loss_type="{self.objective.name}"'
-        needed = {
-            "advantages": objective.takes_advantages and objective.built_in and name,
-            "ref_logps": self.penalties.beta != 0 and "A beta other than 0",
-            "gen_logps": (objective.takes_sampler and name) or (self.correction.mode and "A rollout correction"),
-            "score_ids": objective.takes_sampler and name,
-            "gen_score_logps": objective.takes_sampler and name,
-        }
-        unused = {
-            "advantages": not objective.takes_advantages and name,
-            "old_logps": self.correction.force_on_policy_tis and "force_on_policy_tis=True",
-            "loop_weights": not objective.takes_loops and name,
-            "extras": objective.built_in and name,
-            "score_ids": objective.built_in and not objective.takes_sampler and name,
-            "gen_score_logps": not objective.takes_sampler and name,
-            "sequence_group": self.needs_batch and "A rule over the whole batch",
-        }
-        for argument, reason in needed.items():
-            if reason and getattr(arguments, argument) is None:
-                raise ValueError(f"{reason} needs {argument}; pass {argument}= to the call.")
-        for argument, reason in unused.items():
-            if reason and getattr(arguments, argument) is not None:
-                raise ValueError(f"{reason} takes no {argument}; leave it out of the call.")
-
-    @property
-    def level(self) -> str:
-        return self.general.importance_sampling_level
-
-    @property
-    def basic_metrics(self) -> bool:
-        return self.general.metrics == "basic" or (self.general.metrics, self.general.pipeline_parallel) == ("auto", 1)
 
     @property
     def needs_batch(self) -> bool:
         """Whether one token's gradient depends on all the others."""
-        return self.objective.needs == "batch" or self.selection.by_entropy
+        return self.objective.needs == "batch" or self.selects_by_entropy
 
     @property
     def sums_sequences(self) -> bool:
@@ -165,15 +204,27 @@ class LossConfig:
 
     @property
     def entropy_gradient(self) -> bool:
-        return self.objective.entropy_gradient or self.penalties.entropy_coef != 0
+        return self.objective.entropy_gradient or self.has_entropy_bonus
 
     @property
     def reads_logsumexp(self) -> bool:
         """A user's objective does not say whether it does."""
-        return not self.objective.built_in or self.penalties.z_loss_coef != 0
+        return not self.objective.built_in or self.has_z_loss
 
     @property
     def skips_zero_advantages(self) -> bool:
         """Whether a sequence without any advantage has no gradient."""
         plain = self.objective.built_in and self.objective.needs_advantage and not self.needs_batch
-        return plain and not (self.penalties.beta or self.entropy_gradient or self.penalties.z_loss_coef)
+        return plain and not (self.has_kl or self.entropy_gradient or self.has_z_loss)
+
+
+def _require(reason: str, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is None:
+            raise ValueError(f"{reason} needs {name}; pass {name}= to the call.")
+
+
+def _refuse(reason: str, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{reason} takes no {name}; leave it out of the call.")

@@ -1,16 +1,16 @@
 """A distillation loss's options, and the divergence from a teacher's top K."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from ..engine import EngineOptions
 from ..inputs import Arguments
-from ..utils.checks import by_name, check_choice, check_number
-from .normalizers import Normalizer
+from ..utils.checks import by_name, check_choice, check_number, replaced_unchecked
+from .terms import Normalizer
 
 # The logarithm of the top K's whole probability is capped at this, so that the bucket for the rest is never empty.
 MOST_LOG_MASS = -1e-7
@@ -72,20 +72,15 @@ def _times(probabilities: Tensor, values: Tensor) -> Tensor:
     return (probabilities * values).masked_fill(probabilities == 0, 0)
 
 
-@dataclass(frozen=True, kw_only=True)
 class DistillationConfig:
-    options: Mapping[str, Any]  # as they were given, with `loss_type`
-    divergence: Divergence
-    normalizer: Normalizer
-    engine: EngineOptions
+    """It does not change once it is built."""
 
-    @classmethod
-    def of(cls, options: Mapping[str, Any]) -> "DistillationConfig":
-        known = [each.name for part in (Divergence, Normalizer, EngineOptions) for each in fields(part)]
+    def __init__(self, loss_type: str, options: Mapping[str, Any]) -> None:
+        known = [field.name for part in (Divergence, Normalizer, EngineOptions) for field in fields(part)]
         for name in options:
             if name not in known:
                 raise ValueError(f'DistillationLoss has no option "{name}"; it takes {", ".join(known[1:])}.')
-        given = {"normalizer": "token_mean", **options}
+        given = {"loss_type": loss_type, "normalizer": "token_mean", **options}
         divergence, engine = by_name(Divergence, given), by_name(EngineOptions, given)
         if divergence.loss_type != "jsd" and divergence.jsd_beta != Divergence.jsd_beta:
             raise ValueError(f'jsd_beta has no effect under "{divergence.loss_type}"; leave it out, or pass "jsd".')
@@ -94,11 +89,20 @@ class DistillationConfig:
                 "DistillationLoss does not truncate the student's softmax, so it takes no top_k or top_p. For the "
                 "teacher's top K, pass teacher_ids and teacher_logps to the call."
             )
-        return cls(options=options, divergence=divergence, normalizer=by_name(Normalizer, given), engine=engine)
+        self.loss_type, self.options = loss_type, options
+        self.divergence, self.normalizer, self.engine = divergence, by_name(Normalizer, given), engine
+        # Whatever decides a branch is settled here, since `with_tensors` makes the numbers unreadable.
+        self.has_cross_entropy = bool(divergence.cross_entropy_coef)
+        self.has_two_softmaxes = self.has_cross_entropy and bool(divergence.temperature != 1)
+        # The options as numbers, whatever `with_tensors` does, for the engine's operator.
+        self.numbers = divergence
 
-    def value_of(self, option: str) -> Any:
-        """An option's value or default, or MISSING if there is no such option."""
-        return (vars(self.divergence) | vars(self.normalizer) | vars(self.engine)).get(option, MISSING)
+    def values(self) -> dict[str, Any]:
+        return vars(self.divergence) | vars(self.normalizer) | vars(self.engine)
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> Self:
+        parts = {part: replaced_unchecked(getattr(self, part), tensors) for part in ("divergence", "normalizer")}
+        return replaced_unchecked(self, parts)
 
     def check_arguments(self, arguments: Arguments) -> None:
         whole, top = ("teacher_hidden", "teacher_head"), ("teacher_ids", "teacher_logps")

@@ -8,24 +8,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..inputs import Sequences
-from ..utils.ranks import stacked
+from ..utils.ranks import from_every_rank
 from .config import LossConfig
-from .corrections import sampler_gap
-from .evaluation import Evaluation, kl_term
-from .loss_inputs import LossInputs
-from .penalties import ESTIMATORS, k3
-from .tokens import Tokens, ratio_of
+from .evaluation import Evaluation, LossInputs
+from .terms import ESTIMATORS, k3, sampler_gap
+from .tokens import Tokens, clamp, ratio_of
 
 
 @torch.no_grad()
-def metrics_of(config: LossConfig, inputs: LossInputs, sequences: Sequences, found: Evaluation) -> dict[str, Tensor]:
-    tokens = found.tokens
+def metrics_of(config: LossConfig, inputs: LossInputs, sequences: Sequences, result: Evaluation) -> dict[str, Tensor]:
+    tokens = result.tokens
     weights = inputs.token_weights
     if config.normalizer.normalizer != "sequence_mean":
-        weights = sequences.mean_weights(inputs.counts.sequences, weights.dtype)
-    token_weight = (1 if inputs.fractional_mask is None else inputs.fractional_mask.double()) / inputs.counts.tokens
+        weights = sequences.mean_weights(inputs.denominators.sequences, weights.dtype)
+    mask = 1 if inputs.fractional_mask is None else inputs.fractional_mask.double()
+    token_weight = mask / inputs.denominators.tokens
     if not config.basic_metrics:
-        own = _weighted_sums((found.own_metrics, token_weight)) if found.own_metrics else {}
+        own = _weighted_sums((result.own_metrics, token_weight)) if result.own_metrics else {}
         return {"new_logprobs": (tokens.logps * weights).sum(), **own}
 
     ratio = tokens.ratio
@@ -34,45 +33,46 @@ def metrics_of(config: LossConfig, inputs: LossInputs, sequences: Sequences, fou
     by_sequence = config.level == "sequence"
     sequence_means = {
         "new_logprobs": tokens.logps,
-        "old_logprobs": found.old_logps,
+        "old_logprobs": result.old_logps,
         "entropy": tokens.entropy,
         "ratio_new_old": ratio,
         "kl_new_old": k3(ratio.log() if by_sequence else tokens.log_ratio),
         "clipped_ratio_fraction": beyond.abs(),
         "advantage": advantages,
     }
-    token_means = {"clip_ratio": (beyond * advantages.sign()).relu(), **found.own_metrics}
+    token_means = {"clip_ratio": (beyond * advantages.sign()).relu(), **result.own_metrics}
     if inputs.ref_logps is not None:
-        token_means["kl"] = (
-            kl_term(config, tokens, found.full_logps, inputs.ref_logps) if found.kl is None else found.kl
-        )
+        kl = result.kl
+        if kl is None:
+            kl = config.penalties.kl(result.full_logps, inputs.ref_logps, config.kl_ratio(tokens))
+        token_means["kl"] = kl
     if inputs.gen_logps is not None:
-        gap = sampler_gap(found.old_logps, inputs.gen_logps)
+        gap = sampler_gap(result.old_logps, inputs.gen_logps)
         token_means |= _mismatch(gap, config.penalties.kl_estimator)
         means = sequence_means if config.correction.by_sequence else token_means
-        means["sampling_importance_ratio"] = ratio_of(gap) if found.correction is None else found.correction
+        means["sampling_importance_ratio"] = ratio_of(gap) if result.correction is None else result.correction
     sums = {"ratio_new_old_sum": ratio, "ratio_new_old_squared_sum": ratio.square()}
 
     # The infinities are what an empty batch reports, and what merging ignores.
     if sequences.live is None:
         least, most = advantages.aminmax() if len(advantages) else weights.new_tensor([math.inf, -math.inf])
     else:
-        least, most = (
-            advantages.where(sequences.live, math.inf).amin(),
-            advantages.where(sequences.live, -math.inf).amax(),
-        )
+        least = advantages.where(sequences.live, math.inf).amin()
+        most = advantages.where(sequences.live, -math.inf).amax()
     metrics = {
         **_weighted_sums(
             (sequence_means, weights),
             (token_means, token_weight),
-            (sums, weights * inputs.counts.sequences if by_sequence else sequences.live),
+            (sums, weights * inputs.denominators.sequences if by_sequence else sequences.live),
         ),
         "max_advantage": most,
         "min_advantage": least,
         "num_tokens": scalar(sequences.num_tokens, weights),
     }
     if by_sequence:
-        metrics["num_segments"] = scalar(sequences.num_nonempty, weights)
+        ranks = 1 if sequences.group is None else dist.get_world_size(sequences.group)
+        segments = sequences.num_nonempty if ranks == 1 else sequences.num_nonempty / ranks
+        metrics["num_segments"] = scalar(segments, weights)
     return metrics
 
 
@@ -84,7 +84,7 @@ def _beyond(config: LossConfig, tokens: Tokens) -> Tensor:
     """1 for a token above the objective's bounds, -1 for one below them, and otherwise 0."""
     if config.objective.built_in and hasattr(config.formula, "beyond"):
         return config.formula.beyond(tokens)
-    return (tokens.ratio - tokens.ratio.clamp(*getattr(config.formula, "clip_range", (0, math.inf)))).sign()
+    return (tokens.ratio - clamp(tokens.ratio, *getattr(config.formula, "clip_range", (0, math.inf)))).sign()
 
 
 def _mismatch(gap: Tensor, estimator: str) -> dict[str, Tensor]:
@@ -111,16 +111,27 @@ def _weighted_sums(*groups: tuple[Mapping[str, Tensor], Tensor | float | None]) 
 
 def merge(pieces: Sequence[Mapping[str, Tensor]], group: dist.ProcessGroup | None) -> dict[str, Tensor]:
     """One set of metrics from those of this rank's micro-batches, and of the other ranks of `group`."""
-    if not pieces or any(piece.keys() != pieces[0].keys() for piece in pieces):
-        raise ValueError("metrics must be a list of out.metrics, one for each micro-batch, all with the same names.")
-    names = sorted(pieces[0])
-
-    def reduced(table: Tensor) -> Tensor:
-        ways = {"max": table.amax(0), "min": table.amin(0)}
-        sums = table.sum(0)
-        return torch.stack([ways.get(name.partition("_")[0], sums)[index] for index, name in enumerate(names)])
-
-    merged = reduced(torch.stack([torch.stack([piece[name] for name in names]) for piece in pieces]))
+    tables = [(sorted(piece), torch.stack([piece[name] for name in sorted(piece)])) for piece in pieces]
     if group is not None:
-        merged = reduced(stacked(merged, group))
-    return dict(zip(names, merged, strict=True))
+        tables = _from_every_rank(tables, group)
+    if not tables or any(names != tables[0][0] for names, _ in tables):
+        raise ValueError("pieces must be a list of out.metrics, one for each micro-batch, all with the same names.")
+    table = torch.stack([values for _, values in tables])
+    extremes, sums = {"max": table.amax(0), "min": table.amin(0)}, table.sum(0)
+    return {name: extremes.get(name.partition("_")[0], sums)[index] for index, name in enumerate(tables[0][0])}
+
+
+def _from_every_rank(
+    tables: list[tuple[list[str], Tensor]], group: dist.ProcessGroup
+) -> list[tuple[list[str], Tensor]]:
+    """The names travel too, since a rank without a micro-batch does not know them."""
+    own = [(names, values.tolist(), values.dtype, values.device.type) for names, values in tables]
+    device = tables[0][1].device if tables else torch.device("cpu")
+    pieces = [piece for rank in from_every_rank(own, group, device) for piece in rank]
+    if not pieces:
+        return []
+    _, _, dtype, device_type = pieces[0]
+    flat = [number for _, numbers, _, _ in pieces for number in numbers]
+    values = torch.tensor(flat, dtype=dtype, device=device if tables else device_type)
+    all_names = [names for names, _, _, _ in pieces]
+    return list(zip(all_names, values.split([len(names) for names in all_names]), strict=True))

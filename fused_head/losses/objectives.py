@@ -6,14 +6,15 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..utils.checks import check_bound, check_number
-from .corrections import sampler_gap
 from .registry import register
-from .tokens import LOG_RATIO_LIMIT, Tokens, ratio_of
+from .terms import sampler_gap
+from .tokens import LOG_RATIO_LIMIT, Tokens, clamp, ratio_of
 
 TOKEN_LEVEL, SEQUENCE_LEVEL = ("token",), ("sequence",)
 built_in = partial(register, built_in=True)
@@ -61,9 +62,9 @@ class Ppo(Clipped):
     def surrogate(self, ratio: Tensor, advantages: Tensor) -> Tensor:
         if self.delta is None:
             # The minimum below, in half the launches: where the clipped term is the lesser, it is a constant.
-            clipped = ratio.detach().clamp(*self.clip_range)
+            clipped = clamp(ratio.detach(), *self.clip_range)
             return -advantages * torch.where((ratio.detach() - clipped) * advantages > 0, clipped, ratio)
-        return -torch.minimum(ratio.clamp(max=self.delta) * advantages, ratio.clamp(*self.clip_range) * advantages)
+        return -torch.minimum(ratio.clamp(max=self.delta) * advantages, clamp(ratio, *self.clip_range) * advantages)
 
 
 @built_in("gspo", "sequence_mean", levels=SEQUENCE_LEVEL)
@@ -164,7 +165,7 @@ class Gmpo(Clipped):
 
     @property
     def clip_range(self) -> tuple[float, float]:
-        return math.exp(-self.epsilon_low), math.exp(min(self.high, 2 * LOG_RATIO_LIMIT))
+        return _exp(-self.epsilon_low), _exp(self.high)
 
     def __call__(self, tokens: Tokens) -> Tensor:
         log_ratio = tokens.log_ratio
@@ -176,7 +177,7 @@ class Gmpo(Clipped):
         return -tokens.advantages * ratio_of(mean)
 
 
-@built_in("dppo_tv", "token_mean", levels=TOKEN_LEVEL, reserved=False)
+@built_in("dppo_tv", "token_mean", levels=TOKEN_LEVEL)
 @dataclass(frozen=True)
 class DppoTv(Clipped):
     """Drops a token whose probability has moved too far, where PPO goes by its ratio (arXiv:2602.04879)."""
@@ -200,7 +201,7 @@ class DppoTv(Clipped):
         return -tokens.advantages * tokens.ratio.detach().clamp(max=self.delta) * kept * tokens.logps
 
 
-@built_in("dppo_kl", "token_mean", levels=TOKEN_LEVEL, reserved=False)
+@built_in("dppo_kl", "token_mean", levels=TOKEN_LEVEL)
 @dataclass(frozen=True)
 class DppoKl(DppoTv):
     """The same, by the KL between the old and the new policy's odds of that one token."""
@@ -210,7 +211,7 @@ class DppoKl(DppoTv):
         return old_logps.exp() * (old_logps - logps) + old_rest * ((old_rest + 1e-8) / (rest + 1e-8)).log()
 
 
-@built_in("dro", "token_mean", levels=TOKEN_LEVEL, reserved=False, needs_advantage=False)
+@built_in("dro", "token_mean", levels=TOKEN_LEVEL, needs_advantage=False)
 @dataclass(frozen=True)
 class Dro:
     """REINFORCE with a quadratic penalty on the log-ratio."""
@@ -224,7 +225,7 @@ class Dro:
         return self.dro_beta / 2 * tokens.log_ratio.square() - tokens.advantages * tokens.logps
 
 
-@built_in("score_centering", "token_mean", levels=TOKEN_LEVEL, reserved=False, takes_sampler=True)
+@built_in("score_centering", "token_mean", levels=TOKEN_LEVEL, takes_sampler=True)
 @dataclass(frozen=True)
 class ScoreCentering:
     """Masked importance sampling, less its score's mean under the sampler's top K and tail (arXiv:2609.20807)."""
@@ -237,7 +238,7 @@ class ScoreCentering:
         check_bound("score_centering_max", self.score_centering_max, least=self.score_centering_min)
 
     def bounded(self, ratio: Tensor) -> Tensor:
-        return ratio.clamp(self.score_centering_min, self.score_centering_max)
+        return clamp(ratio, self.score_centering_min, self.score_centering_max)
 
     def ratio(self, tokens: Tokens) -> Tensor:
         return ratio_of(sampler_gap(tokens.logps.detach(), tokens.extras["gen_logps"]))
@@ -326,9 +327,15 @@ class Rltt:
         return -tokens.advantages * (weights * logps).sum(1)
 
 
-def _choose(condition: Tensor, yes: float, no: float, tokens: Tokens) -> Tensor:
+def _choose(condition: Tensor, yes: Any, no: Any, tokens: Tokens) -> Tensor:
     """`torch.where` of two Python numbers would round them to float32."""
+    if isinstance(yes, Tensor) or isinstance(no, Tensor):
+        return torch.where(condition, yes, no).to(tokens.advantages.dtype)
     return torch.full_like(tokens.advantages, no).masked_fill(condition, yes)
+
+
+def _exp(bound: Any) -> Any:
+    return bound.exp() if isinstance(bound, Tensor) else math.exp(min(bound, 2 * LOG_RATIO_LIMIT))
 
 
 def _covariance(tokens: Tokens) -> Tensor:

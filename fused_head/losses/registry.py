@@ -7,7 +7,7 @@ from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
 from ..utils.checks import check_choice, check_flag
-from .normalizers import NORMALIZERS
+from .terms import NORMALIZERS
 from .tokens import Tokens
 
 Formula = Callable[[Tokens], Any]
@@ -28,8 +28,6 @@ class Objective:
     built_in: bool = False
     # Whether it has no gradient where it has no advantage.
     needs_advantage: bool = True
-    # False for a name that came after release 0.1.0, which a user's objective may have had first.
-    reserved: bool = True
     # The importance sampling levels that it takes, with its default first.
     levels: tuple[str, ...] = ("token", "sequence")
     # Whether its normaliser counts one micro-batch, even in a step.
@@ -41,9 +39,15 @@ class Objective:
     # The factors that it finds in `extras` and applies itself, in place of a product with its result.
     applies: tuple[str, ...] = ()
 
-    def declaration(self) -> dict[str, Any]:
-        """All that a user's objective is."""
+    def stored(self) -> str | dict[str, Any]:
+        """What a pickle holds of it: a built-in objective's name, or the arguments of `@objective`."""
+        if self.built_in:
+            return self.name
         return {name: getattr(self, name) for name in ("name", "definition", "normalizer", "needs", "entropy_gradient")}
+
+    @staticmethod
+    def from_stored(stored: str | dict[str, Any]) -> "Objective":
+        return BUILT_IN[stored] if isinstance(stored, str) else Objective(**stored)
 
     @cached_property
     def options(self) -> Mapping[str, inspect.Parameter]:
@@ -65,8 +69,8 @@ _OBJECTIVES: dict[str, Objective] = {}
 def register(name: str, normalizer: str, *, built_in: bool, **traits: Any) -> Callable[[Definition], Definition]:
     def decorate(definition: Definition) -> Definition:
         earlier = _OBJECTIVES.get(name)
-        # A notebook cell may run again, so a module can redefine its own objective.
-        if earlier is not None and earlier.reserved and earlier.definition.__module__ != definition.__module__:
+        # A user's name wins over ours. A notebook cell may run again, so a module can also redefine its own objective.
+        if earlier is not None and not earlier.built_in and earlier.definition.__module__ != definition.__module__:
             raise ValueError(
                 f'The name "{name}" is taken by an objective of {earlier.definition.__module__}; pick another.'
             )
@@ -85,9 +89,12 @@ def objective(
 
     It may also return `(losses, {"name": values})`, and each token mean of `values` is then a metric.
 
-    The function's other parameters, or the class's, become options of `PolicyLoss`. `needs` says what must be known
-    to find one token's gradient: that "token", its "sequence" or the whole "batch". `entropy_gradient` says that the
-    result is differentiated through `tokens.entropy`. A wrong declaration costs time and warns; the gradient is right.
+    The function's other parameters, or the class's, become options of `PolicyLoss`. If the objective or one of its
+    options has the name of a built-in one, the name then means yours.
+
+    `needs` says what must be known to find one token's gradient: that "token", its "sequence" or the whole "batch".
+    `entropy_gradient` says that the result is differentiated through `tokens.entropy`. A wrong declaration costs time
+    and warns; the gradient is right.
     """
     if not isinstance(name, str):
         raise TypeError('objective takes the name first: write @objective("my_loss").')
@@ -99,16 +106,18 @@ def objective(
 
 @cache
 def built_in_options() -> set[str]:
-    return {name for each in BUILT_IN.values() for name in each.options}
+    return {name for built_in in BUILT_IN.values() for name in built_in.options}
 
 
-def find(loss_type: str | Callable[..., Any]) -> Objective:
+def find(loss_type: str | Callable[..., Any] | Objective) -> Objective:
+    if isinstance(loss_type, Objective):
+        return loss_type
     if isinstance(loss_type, str):
         check_choice("loss_type", loss_type, _OBJECTIVES)
         return _OBJECTIVES[loss_type]
-    for each in reversed(_OBJECTIVES.values()):
-        if each.definition is loss_type and not each.built_in:
-            return each
+    for registered in reversed(_OBJECTIVES.values()):
+        if registered.definition is loss_type and not registered.built_in:
+            return registered
     raise TypeError(
         f"loss_type={loss_type!r} is neither a name nor a function or class under @objective; pass one of "
         f"{', '.join(_OBJECTIVES)}, and options as keywords."

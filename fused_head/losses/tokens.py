@@ -1,4 +1,7 @@
-"""What an objective sees."""
+"""What an objective sees, and the small steps that the formulas share.
+
+In a compiled graph, a numeric option that follows a schedule is a 0-d tensor. Every formula must take either.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,6 +23,18 @@ def limited(log_ratio: Tensor) -> Tensor:
 
 def ratio_of(log_ratio: Tensor) -> Tensor:
     return limited(log_ratio).exp()
+
+
+def clamp(values: Tensor, low: Any, high: Any) -> Tensor:
+    """`values.clamp`, for bounds of which only one may be a tensor."""
+    if isinstance(low, Tensor) == isinstance(high, Tensor):
+        return values.clamp(low, high)
+    return values.clamp(min=low).clamp(max=high)
+
+
+def add_scaled(values: Tensor, other: Tensor, factor: float | Tensor) -> Tensor:
+    """`values + factor * other`, in one launch if `factor` is a number."""
+    return values + factor * other if isinstance(factor, Tensor) else values.add(other, alpha=factor)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,8 @@
 """Checks of arguments, worded alike wherever one is taken."""
 
+import copy
 import math
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -61,17 +62,8 @@ def by_name(kind: type[Fields], values: Mapping[str, Any]) -> Fields:
     return kind(**{name: values[name] for name in vars(kind)["__dataclass_fields__"] if name in values})
 
 
-def by_index(name: str, values: Any) -> dict[Any, Any]:
-    """One value for each sample, from a dict, a list or a tensor. Tensors hash by identity, so they become numbers."""
-    pairs = values.items() if isinstance(values, Mapping) else enumerate(_plain(values))
-    found = {index: _plain(value) for index, value in pairs}
-    if not all(isinstance(value, Hashable) for value in found.values()):
-        raise ValueError(
-            f"{name} must hold one value for each sample, but holds a list or a row for each; flatten it, or number "
-            "the prompts."
-        )
-    return found
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
+def replaced_unchecked(part: Fields, values: Mapping[str, Any]) -> Fields:
+    """A copy of the dataclass `part`, with those of `values` that name its fields, and without its checks."""
+    part = copy.copy(part)
+    vars(part).update({name: value for name, value in values.items() if name in vars(part)})
+    return part

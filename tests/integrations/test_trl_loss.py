@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fused_head.hooks import WarnOnce, ranked_stats
+from fused_head import token_stats
+from fused_head.engine import WarnOnce
 from fused_head.losses.registry import find
 
 from .. import dense
@@ -99,6 +100,8 @@ def test_the_gradient_is_predicted_on_long_sequences(kind, variant):
     from fused_head.integrations.trl.grpo import expectation_of, in_float64
 
     case, options = make_case(shape=(4, 1500), width=8, vocabulary=12), options_for(kind, variant)
+    # TRL counts a wholly masked row as a sequence.
+    case.mask[3] = False
     own = dense.stats(case.logits(), case.ids, case.mask)[0].detach().float()
     for given, drift in ((("ref", "gen"), 0.03), (("ref", "gen", "old"), 0.03), (("ref", "gen"), 0.0)):
         inputs, leaves = case.rollout(*given), case.leaves()
@@ -107,10 +110,9 @@ def test_the_gradient_is_predicted_on_long_sequences(kind, variant):
         inputs["advantages"][1 if drift else ...] = 0
         trainer, warning = bare_trainer(kind, options, steps=3), WarnOnce("")
         batch = trl_inputs(case, inputs, 4.3 * case.mask.sum())
-        expectation, gradients = expectation_of(trainer, batch, warning), []
+        expectation, gradients = expectation_of(trainer, batch, dict(chunk_size=1500), warning), []
         call = dict(hidden=leaves[0], head=leaves[1], token_ids=case.ids, mask=case.mask, temperature=1.0)
-        for loss, arguments in ((expectation.loss, expectation.arguments), (None, {})):
-            stats = ranked_stats(dict(chunk_size=1500), loss, **call, **arguments)
+        for stats in (expectation.loss(**call, **expectation.arguments), token_stats(**call, chunk_size=1500)):
             gradients.append(results(trl_loss(trainer, in_float64(batch), stats.logps.double(), stats.entropy), leaves))
         found, expected = gradients
         assert not warning.warned

@@ -3,10 +3,11 @@
 from functools import partial
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from .. import test_distillation, test_score_ids
-from ..cases import assert_matches
+from ..cases import assert_matches, our_loss
 
 
 def check_slices(start, stop, dtype, backend):
@@ -46,3 +47,25 @@ def check_slices(start, stop, dtype, backend):
     shorter = mine(teacher, slice(start, stop - (start == 0)))
     with pytest.raises(ValueError, match="the same slice"):
         test_distillation.ours(mine(case), whole(shorter), "jsd", backend=backend)
+
+    def on_the_first_rank(change, values):
+        return change(values) if start == 0 else values
+
+    def one_bit(hidden):
+        nudged = hidden.clone()
+        nudged[(*case.mask.nonzero()[0], 0)] *= 1 + torch.finfo(dtype).eps
+        return nudged
+
+    inputs = case.rollout("old")
+    for change in (one_bit, torch.neg, lambda hidden: hidden.flip(-1), lambda hidden: hidden.roll(1, 1)):
+        with pytest.raises(ValueError, match="differ in hidden"):
+            our_loss(mine(case).but(hidden=on_the_first_rank(change, case.hidden)), "grpo", inputs, backend=backend)
+    other = mine(teacher).but(hidden=on_the_first_rank(torch.neg, teacher.hidden))
+    with pytest.raises(ValueError, match="differ in teacher_hidden"):
+        test_distillation.ours(mine(case), whole(other), "jsd", backend=backend)
+    for name, values in inputs.items():
+        with pytest.raises(ValueError, match="differ in advantages, rollout_weights or the old"):
+            our_loss(mine(case), "grpo", inputs | {name: on_the_first_rank(torch.neg, values)}, backend=backend)
+    # What a masked position holds is each rank's own affair.
+    hidden = on_the_first_rank(lambda hidden: hidden.masked_fill(~case.mask[..., None], torch.nan), case.hidden)
+    assert our_loss(mine(case).but(hidden=hidden), "grpo", inputs, backend=backend)["loss"].isfinite()

@@ -9,24 +9,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ... import Head, token_stats
-from ...hooks import Conventions, FrameworkLoss, WarnOnce, checked_engine_options, options_of
-from ...utils.checks import check_choice, check_count, check_number, check_tensor
-from .options import number
+from ...options import checked_engine_options
+from ...utils.checks import check_choice, check_count, check_flag, check_number, check_tensor
+from ..losses import VESPO_CEILING, VESPO_FLOOR, LigerLoss, number, options_of
 
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
-# Liger bounds a sequence's log-weight in vespo by log(1e-8) and 20.
-VESPO_FLOOR, VESPO_CEILING = 1e-8, 20.0
-CONVENTIONS = Conventions(
-    any_bounds=True,
-    fractional_mask=True,
-    sequence_ratio_in_kl=True,
-    unscored_weight_is_zero=True,
-    least_vespo_weight=VESPO_FLOOR,
-)
-ADVICE = "With this class that is not expected; please report it."
 SHARED_OPTIONS = (
     "importance_sampling_level",
-    "use_bias_correction_kl",
     "entropy_coef",
     "force_on_policy_tis",
     "truncated_importance_sampling_ratio",
@@ -131,7 +120,7 @@ class LigerFusedLinearGRPOLoss(nn.Module):
         kl = out.metrics.get("kl", torch.zeros_like(clip_ratio))
         return loss, (kl, clip_ratio) if options["beta"] else (clip_ratio,)
 
-    def _loss(self) -> tuple[FrameworkLoss, dict[str, Any]]:
+    def _loss(self) -> tuple[LigerLoss, dict[str, Any]]:
         """Liger takes every loss type's options and reads one's."""
         given = vars(self)
         kind = given["loss_type"]
@@ -141,11 +130,14 @@ class LigerFusedLinearGRPOLoss(nn.Module):
         names = [*SHARED_OPTIONS, *options_of(kind), *["max_completion_length"] * (kind == "dr_grpo")]
         options = {name: number(given[name]) for name in names}
         options["beta"] = number(given["beta"]) if given["use_ref_model"] else 0
+        check_flag("use_bias_correction_kl", given["use_bias_correction_kl"])
+        if options["beta"]:
+            options["use_bias_correction_kl"] = given["use_bias_correction_kl"]
         if not isinstance(temperature := number(given["temperature"]), Tensor):
             check_number("temperature", temperature, above=0)
         # A loss that release 0.1.0 pickled has no engine_options.
         engine_options = checked_engine_options(given.get("engine_options"))
-        return FrameworkLoss(kind, options | engine_options, CONVENTIONS, WarnOnce(ADVICE)), engine_options
+        return LigerLoss(kind, **options, **engine_options), engine_options
 
     def _correction(self, ratio: Tensor | None, mask: Tensor) -> dict[str, Tensor | None]:
         if ratio is None or vars(self)["force_on_policy_tis"]:
@@ -155,6 +147,9 @@ class LigerFusedLinearGRPOLoss(nn.Module):
             # Liger counts a sequence's weight once, so each of its tokens takes an equal root.
             log = ratio.flatten().double().clamp(min=VESPO_FLOOR).log().clamp(max=VESPO_CEILING)
             ratio = (log / (mask != 0).sum(1).clamp(min=1)).exp()
+        elif vars(self)["loss_type"] == "vespo":
+            # A weight of 0 drops no token.
+            ratio = ratio.to(torch.promote_types(ratio.dtype, torch.float32)).clamp(min=VESPO_FLOOR)
         return {"rollout_weights": ratio}
 
 

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import DistillationLoss, Head, PolicyLoss
+from ... import DistillationLoss, Head
 from ...inputs import IGNORED_ID
 from ...options import checked_engine_options
 from ...utils.checks import check_count, check_number, check_tensor
-from ..divergences import divergence_loss
-from .options import number
+from ..losses import FrameworkLoss, divergence_loss, number
 
 
 class LigerFusedLinearJSDLoss(nn.Module):
@@ -77,7 +76,7 @@ class LigerFusedLinearJSDLoss(nn.Module):
 
         def cross_entropy() -> Tensor:
             engine_options = checked_engine_options(options["engine_options"])
-            return PolicyLoss("cross_entropy", normalizer="token_mean", metrics="none", **engine_options)(**batch).loss
+            return FrameworkLoss("cross_entropy", metrics="none", **engine_options)(**batch).loss
 
         out = distilled() if weight_soft else None
         unweighted = cross_entropy() if out is None else out.loss

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ... import Head
 from ...utils.ranks import is_distributed
-from ..divergences import divergence_loss
 from ..frameworks import find_hook, missing_hook
+from ..losses import divergence_loss
 
 MODULE, FUNCTION, METHOD = "trl.trainer.distillation_trainer", "_chunked_divergence_loss", "_compute_loss"
 
@@ -68,10 +68,8 @@ class DivergenceCall:
         with torch.no_grad():
             weight, bias = _gathered(teacher_lm_head_weight, teacher_lm_head_bias, teacher_hidden_states.dtype)
         teacher = Head(weight, bias=bias, logit_scale=teacher_logit_scale, softcap=teacher_final_logit_softcapping)
-        loss_fn, mask = (
-            divergence_loss(beta, self.engine_options, temperature=temperature, normalizer="sum"),
-            completion_mask != 0,
-        )
+        loss_fn = divergence_loss(beta, self.engine_options, temperature=temperature, normalizer="sum")
+        mask = completion_mask != 0
         # TRL passes no tokens, and the divergence is the same for any.
         ids = torch.zeros_like(mask, dtype=torch.long)
         out = loss_fn(

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...hooks import Conventions, FrameworkLoss, WarnOnce, checked_engine_options, options_of
+from ...engine import WarnOnce
+from ...options import checked_engine_options
 from ..frameworks import find_hook, missing_hook
+from ..losses import ExpectedFloat64Loss, ExpectedLoss, options_of
 from .scoring import Expectation
 from .trainers import accelerate_trainer, policy_call
 
@@ -16,7 +18,6 @@ ADVICE = (
     "PolicyLoss refuses, with a loss that a subclass changes, and on TRL 1.17 with a KL under sequence-level "
     "importance sampling."
 )
-CONVENTIONS = Conventions(any_bounds=True, float64=True)
 HOOKS = ("_compute_loss", "_get_per_token_logps_and_entropies")
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 
@@ -38,7 +39,7 @@ class GRPOTrainer(find_hook("trl", "GRPOTrainer")):  # type: ignore[misc]
 
     def _compute_loss(self, model: Any, inputs: Mapping[str, Any]) -> Tensor:
         call = policy_call(self)
-        call.expectation = expectation_of(self, inputs, self._fused_warning)
+        call.expectation = expectation_of(self, inputs, call.engine_options, self._fused_warning)
         try:
             loss = super()._compute_loss(model, inputs if call.expectation.loss is None else in_float64(inputs))
         finally:
@@ -56,7 +57,9 @@ class GRPOTrainer(find_hook("trl", "GRPOTrainer")):  # type: ignore[misc]
         return logps if expectation.loss is None else logps.double(), *others
 
 
-def expectation_of(trainer: Any, inputs: Mapping[str, Any], warning: WarnOnce) -> Expectation:
+def expectation_of(
+    trainer: Any, inputs: Mapping[str, Any], engine_options: Mapping[str, Any], warning: WarnOnce
+) -> Expectation:
     """TRL's loss in our terms, up to the one factor that the engine finds for itself."""
     arguments = {
         "advantages": _advantages(inputs),
@@ -64,17 +67,17 @@ def expectation_of(trainer: Any, inputs: Mapping[str, Any], warning: WarnOnce) -
         "ref_logps": inputs.get("ref_per_token_logps"),
         "gen_logps": inputs.get("sampling_per_token_logps"),
     }
-    loss = _loss(trainer, inputs, warning) if torch.is_grad_enabled() else None
+    loss = _loss(trainer, inputs, engine_options, warning) if torch.is_grad_enabled() else None
     if loss is None and torch.is_grad_enabled():
         warning.warn()
     mask = inputs["tool_mask"].bool() if "tool_mask" in inputs else None
-    return Expectation(loss, {name: each for name, each in arguments.items() if each is not None}, mask)
+    return Expectation(loss, {name: value for name, value in arguments.items() if value is not None}, mask)
 
 
 def in_float64(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """TRL sums a sequence's rollout corrections, and in float32 that sum's rounding would not match the prediction."""
     names = "old_per_token_logps", "sampling_per_token_logps"
-    return {name: each.double() if name in names and each is not None else each for name, each in inputs.items()}
+    return {name: value.double() if name in names and value is not None else value for name, value in inputs.items()}
 
 
 def _advantages(inputs: Mapping[str, Any]) -> Tensor:
@@ -83,18 +86,21 @@ def _advantages(inputs: Mapping[str, Any]) -> Tensor:
     return advantages.squeeze(1) if advantages.dim() == 2 else advantages
 
 
-def _loss(trainer: Any, inputs: Mapping[str, Any], warning: WarnOnce) -> FrameworkLoss | None:
+def _loss(
+    trainer: Any, inputs: Mapping[str, Any], engine_options: Mapping[str, Any], warning: WarnOnce
+) -> ExpectedLoss | None:
     kind, args = trainer.loss_type, trainer.args
     if trainer.top_entropy_quantile < 1 or kind not in LOSS_TYPES:
         return None
     own = {name: getattr(trainer if hasattr(trainer, name) else args, name) for name in options_of(kind)}
     options = {
         "beta": trainer.beta,
-        "use_bias_correction_kl": args.use_bias_correction_kl,
         "off_policy_mask_threshold": trainer.off_policy_mask_threshold,
         "importance_sampling_level": "token" if kind == "vespo" else trainer.importance_sampling_level,
         "entropy_coef": _entropy_coef(trainer, inputs),
     }
+    if trainer.beta:
+        options["use_bias_correction_kl"] = args.use_bias_correction_kl
     if kind == "dr_grpo":
         options["max_completion_length"] = trainer.max_completion_length
     if trainer.use_vllm and trainer.vllm_importance_sampling_correction:
@@ -102,7 +108,7 @@ def _loss(trainer: Any, inputs: Mapping[str, Any], warning: WarnOnce) -> Framewo
         options["truncated_importance_sampling_ratio"] = trainer.vllm_importance_sampling_clip_max
         options["truncated_importance_sampling_ratio_min"] = trainer.vllm_importance_sampling_clip_min
     try:
-        return FrameworkLoss(kind, options | own, CONVENTIONS, warning)
+        return ExpectedFloat64Loss(kind, warning, **options, **own, **engine_options)
     except (ValueError, TypeError):
         # TRL takes values that `PolicyLoss` refuses, and its loss is the one that counts.
         return None

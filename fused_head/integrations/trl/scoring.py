@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ... import Head, token_stats
-from ...hooks import FrameworkLoss, ranked_stats
+from ...utils.tracing import has_fixed_shapes, untraceable
 from ..frameworks import find_hook
+from ..losses import ExpectedLoss
 from ..transformers.attachment import call_with_head_fn
 
 FusedCausalLMOutput = find_hook("trl.trainer.utils", "FusedCausalLMOutput")
@@ -23,7 +24,7 @@ STRIP = 256
 class Expectation:
     """What a trainer knows of the loss that comes next. Its tensors cover the completion, and not the prompt."""
 
-    loss: FrameworkLoss | None = None
+    loss: ExpectedLoss | None = None
     arguments: Mapping[str, Tensor] = field(default_factory=dict)
     mask: Tensor | None = None  # the tokens that the loss reads
 
@@ -61,14 +62,14 @@ class FusedCall:
         if getattr(config, "output_router_logits", False):
             kwargs.setdefault("output_router_logits", True)
         head_fn = partial(self._per_token, support_ids, score_ids)
-        found, rest = call_with_head_fn(model, *args, head_fn=head_fn, **kwargs)
-        count = found["label_mask"].sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch
-        loss, aux_loss = -found["log_probs"].sum() / count, None
+        outputs, rest = call_with_head_fn(model, *args, head_fn=head_fn, **kwargs)
+        count = outputs["label_mask"].sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch
+        loss, aux_loss = -outputs["log_probs"].sum() / count, None
         if kwargs.get("output_router_logits"):
             aux_loss = loss.new_zeros(()) + _router_loss(model, rest, kwargs.get("attention_mask"))
             own = getattr(config, "router_aux_loss_coef", 0.0)
             loss = loss + (own if router_aux_loss_coef is None else router_aux_loss_coef) * aux_loss
-        return FusedCausalLMOutput(loss=loss, aux_loss=aux_loss, **found)
+        return FusedCausalLMOutput(loss=loss, aux_loss=aux_loss, **outputs)
 
     def _per_token(
         self,
@@ -81,6 +82,8 @@ class FusedCall:
         mask: Tensor,
         **_: Any,
     ) -> dict[str, Tensor]:
+        if has_fixed_shapes(hidden):
+            raise untraceable("under TRL's trainers")
         length = token_ids.shape[1]
         if (read := with_prompt(self.expectation.mask, length, mask.device)) is not None:
             mask = mask & read
@@ -99,38 +102,44 @@ class FusedCall:
         support_ids: Tensor | None,
         score_ids: Tensor | None,
     ) -> dict[str, Tensor]:
-        stats_at = partial(token_stats, hidden, head, token_ids, mask=mask)
+        stats_at = partial(token_stats, hidden, head, token_ids, mask=mask, temperature=self.temperature)
         # Over a kept set, be it the sampler's or that of top_k and top_p, TRL normalises only the log-probs. Its other
         # outputs are still those of the whole vocabulary.
-        whole = {name: each for name, each in self.engine_options.items() if name not in ("top_k", "top_p")}
+        whole = {name: value for name, value in self.engine_options.items() if name not in ("top_k", "top_p")}
         top_k, top_p = self.engine_options.get("top_k") or 0, self.engine_options.get("top_p") or 1
         truncated = support_ids is not None or top_k > 0 or top_p < 1
-        found = {"label_mask": mask}
+        outputs: dict[str, Any] = {"label_mask": mask}
         if not truncated or set(self.outputs) != {"log_probs"}:
-            loss = None if truncated or score_ids is not None else self.expectation.loss
-            given = self.expectation.arguments if loss else {}
-            arguments = {name: with_prompt(each, token_ids.shape[1], hidden.device) for name, each in given.items()}
-            batch = dict(hidden=hidden, head=head, token_ids=token_ids, mask=mask, temperature=self.temperature)
-            stats = ranked_stats(whole, loss, **batch, **arguments, score_ids=None if truncated else score_ids)
-            found["log_probs"] = stats.logps
+            if self.expectation.loss is not None and not truncated and score_ids is None:
+                given, length = self.expectation.arguments, token_ids.shape[1]
+                arguments = {name: with_prompt(value, length, hidden.device) for name, value in given.items()}
+                stats = self.expectation.loss(
+                    hidden, head, token_ids, mask=mask, temperature=self.temperature, **arguments
+                )
+            else:
+                stats = stats_at(score_ids=None if truncated else score_ids, is_top1="is_top1" in self.outputs, **whole)
+            outputs["log_probs"] = stats.logps
             if stats.score_logps is not None:
-                found["score_log_probs"] = stats.score_logps
-            found |= {name: getattr(stats, name) for name in ("entropy", "is_top1") if name in self.outputs}
+                outputs["score_log_probs"] = stats.score_logps
+            outputs |= {name: getattr(stats, name) for name in ("entropy", "is_top1") if name in self.outputs}
         with torch.no_grad():
             if "log_sum_sq_probs" in self.outputs:
                 # At half the temperature, a token's probability is p^2 / sum(p^2).
                 sharper = stats_at(temperature=self.temperature / 2, **whole)
-                found["log_sum_sq_probs"] = 2 * found["log_probs"] - sharper.logps
+                outputs["log_sum_sq_probs"] = 2 * outputs["log_probs"] - sharper.logps
             if "mean_logits" in self.outputs:
-                found["mean_logits"] = torch.where(mask, _mean_logits(hidden, head) / self.temperature, 0)
+                outputs["mean_logits"] = torch.where(mask, _mean_logits(hidden, head) / self.temperature, 0)
         if truncated:
-            scored = partial(stats_at, temperature=self.temperature, score_ids=score_ids)
-            kept = scored(support_ids=support_ids, **self.engine_options)
-            found["log_probs"] = kept.logps
+            # Over given ids the exact gradient is already sparse.
+            exact: dict[str, Any] = {"grad_samples": None}
+            options = {**self.engine_options, **({} if support_ids is None else exact)}
+            kept = stats_at(support_ids=support_ids, score_ids=score_ids, **options)
+            outputs["log_probs"] = kept.logps
             if score_ids is not None:
-                among_scored = partial(scored, support_ids=torch.cat([token_ids[..., None], score_ids], -1), **whole)
-                found["score_log_probs"] = _finite_scores(kept, among_scored)
-        return found
+                scored_ids = torch.cat([token_ids[..., None], score_ids], -1)
+                among_scored = partial(stats_at, support_ids=scored_ids, score_ids=score_ids, **whole | exact)
+                outputs["score_log_probs"] = _finite_scores(kept, among_scored)
+        return outputs
 
 
 def _finite_scores(kept: Any, among_scored: Callable[[], Any]) -> Tensor:

@@ -1,0 +1,118 @@
+"""TRL's and Liger's losses in our terms: their options, and subclasses of `PolicyLoss` for where they differ."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..distillation_loss import DistillationLoss
+from ..engine import Result, WarnOnce
+from ..inputs import Arguments, Batch, Layout, Sequences
+from ..losses.config import LossConfig
+from ..losses.evaluation import BatchLoss
+from ..losses.registry import BUILT_IN
+from ..losses.terms import Denominators
+from ..losses.tokens import Tokens
+from ..output import TokenStats
+from ..policy_loss import PolicyLoss
+from ..step import LogicalStep
+from ..utils.checks import check_number
+
+# Liger bounds a sequence's log-weight in vespo by log(1e-8) and 20.
+VESPO_FLOOR, VESPO_CEILING = 1e-8, 20.0
+
+
+def options_of(loss_type: str) -> list[str]:
+    """The names of a built-in objective's own options."""
+    return list(BUILT_IN[loss_type].options)
+
+
+def number(value: Any) -> Any:
+    """A schedule may keep an option in a tensor. As in Liger, it gets no gradient."""
+    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+
+
+def divergence_loss(beta: float, engine_options: Mapping[str, Any], **options: Any) -> DistillationLoss:
+    """`beta` is 0 for the forward KL, 1 for the reverse KL, and otherwise the JSD's own."""
+    check_number("beta", beta, least=0, most=1)
+    in_effect = {
+        "top_k": (engine_options.get("top_k") or 0) > 0,
+        "top_p": (engine_options.get("top_p") or 1) < 1,
+        "grad_samples": engine_options.get("grad_samples") is not None,
+    }
+    if refused := [name for name in in_effect if in_effect[name]]:
+        raise ValueError(
+            f"engine_options has {refused[0]}, which does not apply to a divergence over the whole vocabulary; leave "
+            "it out."
+        )
+    if beta in (0, 1):
+        return DistillationLoss("reverse_kl" if beta else "forward_kl", **options, **engine_options)
+    return DistillationLoss("jsd", jsd_beta=beta, **options, **engine_options)
+
+
+class _AnyBounds(LossConfig):
+    def check_bounds(self) -> None:
+        """Both frameworks take a negative `beta`, and a CISPO cap below 1."""
+
+
+class FrameworkLoss(PolicyLoss):
+    """Every row counts as a sequence, even a wholly masked one. A name is ours, whatever a user has registered."""
+
+    _config_class = _AnyBounds
+
+    def __init__(self, loss_type: Any, **options: Any) -> None:
+        super().__init__(BUILT_IN.get(loss_type, loss_type), **options)
+
+    def _denominators(self, config: LossConfig, layout: Layout, step: LogicalStep | None) -> Denominators:
+        return super()._denominators(config, layout, step)._replace(sequences=max(layout.batch_size, 1))
+
+
+class _LigerConfig(_AnyBounds):
+    fractional_mask = True
+
+    def kl_ratio(self, tokens: Tokens) -> Tensor:
+        """At the sequence level, it is the sequence's ratio."""
+        return tokens.ratio
+
+    def has_constant_policy_gradient(self, arguments: Arguments) -> bool:
+        kl_sums_sequences = self.has_kl and self.penalties.use_bias_correction_kl
+        return super().has_constant_policy_gradient(arguments) and not kl_sums_sequences
+
+    def correction_weights(self, old_logps: Tensor, gen_logps: Tensor, sequences: Sequences | None) -> Tensor:
+        """A ratio that is not finite is 0."""
+        weights = (old_logps - gen_logps).exp().nan_to_num(0, 0, 0).clamp(*self.correction.bounds)
+        return weights.clamp(min=VESPO_FLOOR) if self.objective.name == "vespo" else weights
+
+
+class LigerLoss(FrameworkLoss):
+    _advice = "With this class that is not expected; please report it."
+    _config_class = _LigerConfig
+
+
+class ExpectedLoss(FrameworkLoss):
+    """For a trainer that takes the loss itself, from the `TokenStats` that this returns.
+
+    If the trainer's loss is a multiple of this one, its gradient takes three matmuls and not four. If it is not,
+    `warning` says so.
+    """
+
+    def __init__(self, loss_type: Any, warning: WarnOnce, **options: Any) -> None:
+        super().__init__(loss_type, **options)
+        self._warning = warning
+
+    def _output(self, loss: BatchLoss, result: Result) -> TokenStats:
+        stats, unflatten = result.stats, loss.batch.layout.unflatten
+        assert stats.entropy is not None
+        return TokenStats(unflatten(stats.logps), unflatten(stats.entropy), None, is_top1=unflatten(result.is_top1()))
+
+
+class _Float64Config(_AnyBounds):
+    def dtype(self, batch: Batch) -> torch.dtype:
+        return torch.float64
+
+
+class ExpectedFloat64Loss(ExpectedLoss):
+    """For a trainer that takes its loss in float64."""
+
+    _config_class = _Float64Config
