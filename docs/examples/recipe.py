@@ -79,7 +79,7 @@ def learn(policy, reference, optimizer, loss_fn, batch, rewards, group):
     # Under FSDP, every rank must have as many micro-batches as the others.
     parts = torch.arange(len(rewards)).split(MICRO_BATCH)
     inputs = [{name: each[rows] for name, each in batch.items()} | {"use_cache": False} for rows in parts]
-    step = LogicalStep.from_masks([each["labels"][:, 1:] != -100 for each in inputs], group=group)
+    step = LogicalStep.from_batches(inputs, group=group)
     given = [{"advantages": advantages[rows], "step": step} for rows in parts]
     with torch.no_grad(), autocast():
         for each, arguments in zip(inputs, given, strict=True):

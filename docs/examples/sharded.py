@@ -25,9 +25,10 @@ optimizer = torch.optim.AdamW(model.parameters())
 torch.manual_seed(1 + dist.get_rank())
 ids, rewards, group = torch.randint(1000, (4, 32), device=device), torch.rand(4, device=device), mesh.get_group()
 advantages = LogicalStep.group_advantages(rewards, [0, 0, 1, 1], group=group)
-step = LogicalStep.from_masks([ids[:, 1:] != -100], group=group)
+batch = dict(input_ids=ids, labels=ids)
+step = LogicalStep.from_batches([batch], group=group)
 
-out, _ = model(input_ids=ids, labels=ids, head_fn=partial(PolicyLoss("gspo"), advantages=advantages, step=step))
+out, _ = model(**batch, head_fn=partial(PolicyLoss("gspo"), advantages=advantages, step=step))
 step.scaled_loss(out, ranks=True).backward()
 optimizer.step()
 
