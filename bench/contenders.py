@@ -5,8 +5,8 @@ from unittest.mock import patch
 import torch
 
 import fused_head
+from fused_head.engine import devices
 from fused_head.engine import problem as engine_problem
-from fused_head.engine import tiling
 
 from .jobs import problem_for
 from .workloads import DEVICE, data_for
@@ -79,7 +79,7 @@ def policy_loss(job):
 
 def before_hopper(job):
     """The first matmul as an A100 or an L40 runs it: their tile, and loads through pointers."""
-    step, tile = policy_loss(job), tiling.tiling_for((8, 0), job.workload.dtype, job.workload.width)
+    step, tile = policy_loss(job), devices.tiling_for((8, 0), job.workload.dtype, job.workload.width)
     return patch.object(engine_problem, "tiling_on", lambda *_: tile)(step)
 
 

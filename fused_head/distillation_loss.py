@@ -152,11 +152,10 @@ def _whole_vocabulary(
         return Stats(-coef * each, divergence=each)
 
     others = frozenset({"divergence", "untempered_logps"})
-    result = batch.run(problem, GradPrediction(predict=predict, other_grads=others, warning=warning))
-    stats = result.stats
-    assert stats.divergence is not None and stats.entropy is not None and result.teacher_entropy is not None
+    stats = batch.run(problem, GradPrediction(predict=predict, other_grads=others, warning=warning))
+    assert stats.divergence is not None and stats.entropy is not None and stats.teacher_entropy is not None
     untempered = stats.logps if stats.untempered_logps is None else stats.untempered_logps
-    metrics = {"entropy": stats.entropy.detach(), "teacher_entropy": result.teacher_entropy}
+    metrics = {"entropy": stats.entropy.detach(), "teacher_entropy": stats.teacher_entropy}
     return Distilled(stats.divergence, stats.logps, -untempered if config.has_cross_entropy else None, metrics)
 
 
@@ -170,7 +169,7 @@ def _top_k(config: DistillationConfig, batch: Batch, weights: Callable[[], Tenso
         inputs = inputs._replace(logit_multiplier=inputs.logit_multiplier * options.temperature, score_ids=None)
         problem, second = engine.sharing_budget(problem, Problem(inputs, replace(spec, score_size=0)))
         expected = GradPrediction(predict=lambda chunk, _: Stats(-weights()[chunk]), warning=warning)
-        untempered = batch.run(second, expected).stats.logps
+        untempered = batch.run(second, expected).logps
 
     def evaluate(rows: slice, stats: Stats) -> tuple[Tensor, Tensor, Tensor]:
         assert stats.score_logps is not None
@@ -183,7 +182,7 @@ def _top_k(config: DistillationConfig, batch: Batch, weights: Callable[[], Tenso
         return Stats(each * (-coef if untempered is None else 0), score_logps=each[:, None] * evaluate(chunk, stats)[1])
 
     prediction = GradPrediction(predict=predict, other_grads=frozenset({"score_logps"}), warning=warning)
-    stats = batch.run(problem, prediction).stats
+    stats = batch.run(problem, prediction)
     assert stats.entropy is not None
     values, derivatives, logq = evaluate(slice(None), stats)
     masses = {"student_mass": logq, "teacher_mass": logp}

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import migration
-from .engine import Result
+from .engine import Stats
 from .inputs import Arguments, Batch, Boundaries, HeadLike, Layout
 from .losses.config import LossConfig
 from .losses.evaluation import BatchLoss, evaluate
@@ -190,7 +190,7 @@ class PolicyLoss(LossModule):
             looped=config.objective.takes_loops,
             skip_zero_advantages=config.skips_zero_advantages,
             fractional_mask=config.fractional_mask,
-            logsumexp=config.reads_logsumexp,
+            outputs=config.outputs,
         )
         denominators = self._denominators(config, batch.layout, step)
         is_local = config.objective.local and step is not None and config.normalizer.normalizer == "token_mean"
@@ -198,13 +198,13 @@ class PolicyLoss(LossModule):
         if batch.fixed:
             self._check_traceable(config, batch)
         loss = BatchLoss(config, batch, denominators, token_count)
-        result = batch.run(
+        stats = batch.run(
             batch.problem,
             loss.prediction(self._warning),
             full_logps=arguments.ref_logps is not None and (config.has_kl or config.basic_metrics),
             full_logps_grad=config.has_kl,
         )
-        return self._output(loss, result)
+        return self._output(loss, stats)
 
     def _denominators(self, config: LossConfig, layout: Layout, step: LogicalStep | None) -> Denominators:
         needs_sequences = config.sums_sequences or config.normalizer.needs_sequences
@@ -215,9 +215,9 @@ class PolicyLoss(LossModule):
             )
         return denominators_for(layout, step, needs_sequences)
 
-    def _output(self, loss: BatchLoss, result: Result) -> Any:
+    def _output(self, loss: BatchLoss, stats: Stats) -> Any:
         config, layout = loss.config, loss.batch.layout
-        evaluation = evaluate(config, loss.inputs, result.stats)
+        evaluation = evaluate(config, loss.inputs, stats)
         metrics = metrics_of(config, loss.inputs, layout.sequences, evaluation)
         with_entropy = config.basic_metrics or config.entropy_gradient or config.selects_by_entropy
         entropy = layout.unflatten(evaluation.tokens.entropy) if with_entropy else None

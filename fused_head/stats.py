@@ -9,7 +9,7 @@ from .engine import EngineOptions, GradPrediction
 from .inputs import Arguments, Batch, Boundaries, HeadLike
 from .output import TokenStats
 from .utils.checks import check_flag
-from .utils.tracing import has_fixed_shapes, untraceable
+from .utils.tracing import has_fixed_shapes
 
 
 def token_stats(
@@ -63,7 +63,8 @@ def _compute(
 ) -> TokenStats:
     for name, flag in wanted.items():
         check_flag(name, flag)
-    batch = Batch(arguments, EngineOptions(**options), top_logps=top_logps, logsumexp=wanted["logsumexp"])
+    on_request = [name for name in wanted if wanted[name] and name not in ("entropy", "full_logps")]
+    batch = Batch(arguments, EngineOptions(**options), top_logps=top_logps, outputs=on_request)
     if arguments.support_ids is not None and options["grad_samples"] and not wanted["full_logps"]:
         raise ValueError(
             "grad_samples has no effect under support_ids without full_logps, since the exact gradient then reads only "
@@ -71,8 +72,6 @@ def _compute(
         )
     if wanted["is_top1"] and arguments.support_ids is not None:
         raise ValueError("is_top1 ranks the whole vocabulary; leave out support_ids.")
-    if wanted["is_top1"] and batch.fixed:
-        raise untraceable("is_top1", "Compare token_ids with the top_ids of top_logps=1")
 
     score_size, unflatten = batch.problem.spec.score_size, batch.layout.unflatten
     has_gradient = dict(
@@ -81,23 +80,20 @@ def _compute(
         score_logps=score_size or top_logps,
     )
     prediction = GradPrediction(other_grads=frozenset(name for name in has_gradient if has_gradient[name]))
-    result = batch.run(batch.problem, prediction, wanted["full_logps"])
-    stats = result.stats
+    stats = batch.run(batch.problem, prediction, wanted["full_logps"])
 
     out = TokenStats(unflatten(stats.logps), None, None)
     if wanted["entropy"] and stats.entropy is not None:
         out.entropy = unflatten(stats.entropy)
     if wanted["full_logps"]:
         out.full_logps = unflatten(stats.logps if stats.full_logps is None else stats.full_logps)
-    if stats.logsumexp is not None:
-        out.logsumexp = unflatten(stats.logsumexp)
-    if wanted["is_top1"]:
-        out.is_top1 = unflatten(result.is_top1())
+    for name in on_request:
+        setattr(out, name, unflatten(getattr(stats, name)))
     if stats.score_logps is not None and score_size:
         out.score_logps = unflatten(stats.score_logps[:, :score_size])
-    if stats.score_logps is not None and result.picked_ids is not None and top_logps:
+    if stats.score_logps is not None and stats.picked_ids is not None and top_logps:
         out.top_logps = unflatten(stats.score_logps[:, score_size:])
-        out.top_ids = unflatten(result.picked_ids[:, score_size:].clone(), masked=-1)
+        out.top_ids = unflatten(stats.picked_ids[:, score_size:].clone(), masked=-1)
     return out
 
 

@@ -17,8 +17,8 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
 from fused_head import DistillationLoss, Head, PolicyLoss, token_stats
-from fused_head.engine import problem, tiling
-from fused_head.engine.backends import triton_sparse
+from fused_head.engine import devices, problem
+from fused_head.engine.backends import triton as triton_backend
 
 
 def compile_only(architecture, names):
@@ -37,9 +37,9 @@ def compile_only(architecture, names):
     triton.JITFunction.run = warm_up
     # What a kernel would have written may be used as indices.
     torch.Tensor.new_empty = torch.Tensor.new_zeros
-    problem.tiling_on = lambda _, *head: tiling.tiling_for(divmod(architecture, 10), *head)
+    problem.tiling_on = lambda _, *head: devices.tiling_for(divmod(architecture, 10), *head)
     # So that even these short calls cut their sums into pieces.
-    triton_sparse.PIECE = 8
+    triton_backend.PIECE = 8
     return kernels
 
 
@@ -63,6 +63,10 @@ def exercise(count):
     teacher = dict(zip(("teacher_hidden", "teacher_head"), inputs(torch.bfloat16, full=True), strict=False))
     for kind, more in dict(forward_kl={}, reverse_kl={}, jsd=dict(temperature=2.0, cross_entropy_coef=1.0)).items():
         DistillationLoss(kind, **more, **options)(*inputs(torch.bfloat16, full=True), **teacher)
+    top = dict(teacher_ids=support + torch.arange(3), teacher_logps=torch.full(support.shape, -2.0))
+    DistillationLoss(**options)(*inputs(torch.bfloat16), **top)
+    hidden, _, ids = inputs(torch.bfloat16)
+    token_stats(hidden, inputs(torch.float32)[1], ids, **options)
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         PolicyLoss("cross_entropy", **options)(*inputs(dtype, full=True)).loss.backward()
 

@@ -1,5 +1,6 @@
 import os
-from functools import cache
+import sys
+from functools import cache, wraps
 from importlib.util import find_spec
 
 import numpy
@@ -12,13 +13,13 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-from fused_head.engine import problem, tiling
+from fused_head.engine import devices, problem
 
 # The first matmul's tiles: this card's for a wide head and for a narrow one, and that of cards before Hopper.
 TILES = {
-    "wide": lambda device, dtype: tiling.tiling_on(device, dtype, 4096),
-    "narrow": lambda device, dtype: tiling.tiling_on(device, dtype, 64),
-    "sm_80": lambda _, dtype: tiling.tiling_for((8, 0), dtype, 4096),
+    "wide": lambda device, dtype: devices.tiling_on(device, dtype, 4096),
+    "narrow": lambda device, dtype: devices.tiling_on(device, dtype, 64),
+    "sm_80": lambda _, dtype: devices.tiling_for((8, 0), dtype, 4096),
 }
 
 
@@ -27,7 +28,29 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    """Mend two things in Triton's interpreter."""
+    poison_buffers()
+    mend_interpreter()
+
+
+def poison_buffers():
+    """The package's uninitialised tensors start as NaN or as rubbish, so that reading one too early fails a test."""
+
+    def poisoning(allocate):
+        @wraps(allocate)
+        def poisoned(*args, **kwargs):
+            buffer = allocate(*args, **kwargs)
+            if torch.compiler.is_compiling() or not sys._getframe(1).f_globals["__name__"].startswith("fused_head"):
+                return buffer
+            return buffer.fill_(torch.nan if buffer.is_floating_point() else 101)
+
+        return poisoned
+
+    for owner, names in {torch: "empty empty_like empty_strided", torch.Tensor: "new_empty new_empty_strided"}.items():
+        for name in names.split():
+            setattr(owner, name, poisoning(getattr(owner, name)))
+
+
+def mend_interpreter():
     if torch.cuda.is_available() or not find_spec("triton"):
         return
     from triton.runtime import interpreter
@@ -56,31 +79,23 @@ def pytest_runtest_setup(item):
 
 
 def pytest_generate_tests(metafunc):
-    """A test that takes `backend` runs on torch and on the wide tile. Under `every_tile` it runs on the others too."""
+    """A test that takes `backend` runs on torch and on the wide tile. Under `every_tile` it runs on the others too,
+    and on the CPU also as the torch back end does on a GPU."""
     if "backend" in metafunc.fixturenames:
         every = metafunc.definition.get_closest_marker("every_tile")
         marks = [pytest.mark.slow] if every and every.kwargs.get("slow") else []
         others = [pytest.param(f"triton {tile}", marks=marks) for tile in TILES if every and tile != "wide"]
-        torch_too = [] if metafunc.definition.get_closest_marker("triton_only") else ["torch"]
+        torch_too = ["torch", "torch 16-bit"] if every and not torch.cuda.is_available() else ["torch"]
+        torch_too = [] if metafunc.definition.get_closest_marker("triton_only") else torch_too
         metafunc.parametrize("backend", [*torch_too, "triton wide", *others], indirect=True)
 
 
 @pytest.fixture
 def backend(request, monkeypatch):
     name, _, tile = request.param.partition(" ")
-    if tile:
+    if tile == "16-bit":
+        monkeypatch.setattr(problem, "has_16_bit_matmul", lambda _, dtype: dtype.itemsize == 2)
+    elif tile:
         pytest.importorskip("triton")
         monkeypatch.setattr(problem, "tiling_on", lambda device, dtype, _: TILES[tile](device, dtype))
     return name
-
-
-@pytest.fixture(autouse=True)
-def poisoned_buffers(monkeypatch):
-    """Work buffers start as NaN, so that reading one before it is written fails a test."""
-    new_empty = torch.Tensor.new_empty
-
-    def poisoned(self, *args, **kwargs):
-        buffer = new_empty(self, *args, **kwargs)
-        return buffer.fill_(torch.nan) if buffer.is_floating_point() else buffer
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)

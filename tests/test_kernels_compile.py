@@ -9,25 +9,15 @@ import pytest
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 KERNELS = {
-    *("target_scores", "score_tiles", "merge_tiles", "finish_exponentials", "scores_to_gradient", "scale_rows"),
-    *(
-        "truncate_rows",
-        "picked_scores",
-        "weighted_rows",
-        "draw_entries",
-        "scores_at_ids",
-        "highest_places",
-        "group_peaks",
-        "group_scores",
-        "logps_at_ids",
-        "divergence_rows",
-    ),
+    *("target_logits", "logit_tiles", "merge_tiles", "finish_exponentials", "logits_to_gradient", "scale_rows"),
+    *("truncate_rows", "picked_products", "weighted_rows", "draw_entries", "logits_at_ids", "highest_places"),
+    *("group_maxima", "group_logits", "logps_at_ids", "divergence_rows", "sum_tiles_again", "split_weight"),
 }
 
 
 @pytest.mark.parametrize(
     ("architecture", "only"),
-    [(89, ["score_tiles"]), (90, []), *(pytest.param(each, [], marks=pytest.mark.slow) for each in (80, 89, 100, 120))],
+    [(89, ["logit_tiles"]), (90, []), *(pytest.param(each, [], marks=pytest.mark.slow) for each in (80, 89, 100, 120))],
     ids=str,
 )
 def test_kernels_compile(architecture, only):
@@ -38,9 +28,9 @@ def test_kernels_compile(architecture, only):
     assert report["recompiled"] == 0
     for kernel in report["kernels"]:
         assert kernel["shared"] <= 1024 * SHARED_KIB[architecture] and not kernel["serialised"], kernel
-        if architecture < 90 and kernel["name"] == "score_tiles":
+        if architecture < 90 and kernel["name"] == "logit_tiles":
             assert kernel["pipelined_loads"] and not kernel["narrow_loads"], kernel
     if architecture == 90:
         # Two narrow programs share 228 KiB, and CUDA keeps 1 KiB for each. One alone takes 1.5 times as long.
-        (narrow,) = (kernel for kernel in report["kernels"] if (kernel["name"], kernel["warps"]) == ("score_tiles", 4))
+        (narrow,) = (kernel for kernel in report["kernels"] if (kernel["name"], kernel["warps"]) == ("logit_tiles", 4))
         assert 2 * (narrow["shared"] + 1024) <= 228 * 1024

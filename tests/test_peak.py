@@ -1,15 +1,13 @@
 """A call takes no more memory than a longer one."""
 
-from bisect import bisect_left
-from functools import partial
 from itertools import accumulate
 
 import pytest
 import torch
 
 from fused_head import PolicyLoss
-from fused_head.engine.choice import Schedule
 from fused_head.engine.memory import gradient_bytes
+from fused_head.engine.plan import Schedule
 from fused_head.profile.peak import with_peak
 from fused_head.profile.plans import estimated_plan
 from fused_head.profile.steps import HeadShape, Shape
@@ -39,11 +37,8 @@ def measured_peak(tokens, weight, **options):
 @pytest.mark.parametrize("options", [*OPTIONS, dict(top_k=50), dict(grad_samples=256)], ids=str)
 def test_the_planned_peak_grows_with_the_tokens(head, dtype, options):
     # A chunk's default size is a multiple of 1,024, so one more token changes the schedule.
-    counts = [count + more for count in range(1024, 9217, 1024) for more in (0, 1)]
-    plan = partial(plan_on_a_gpu, head=head, dtype=dtype, **options)
-    # Joined chunks end anywhere.
-    first = bisect_left(range(1, 9217), True, key=lambda count: plan(count).schedule is Schedule.PREDICTED) + 1
-    plans = map(plan, sorted([*counts, first - 1, first]))
+    counts = [1024 * count + more for count in (1, 2, 3, 4, 8, 16, 32, 64) for more in (0, 1)]
+    plans = [plan_on_a_gpu(count, head, dtype, **options) for count in counts]
     peaks = [plan.workspace + gradient_bytes(plan.spec) for plan in plans]
     assert peaks == sorted(peaks)
 
@@ -58,7 +53,7 @@ def assert_only_the_tiles_sums_are_saved(peaks):
 def test_a_call_that_recomputes_plans_for_as_much_as_one_that_keeps_its_chunk(head, options):
     counts = [2**power + more for power in range(10, 17) for more in (0, 1, 900)]
     plans = [plan_on_a_gpu(count, head, **options, **RECOMPUTING) for count in counts]
-    assert plans[0].schedule is Schedule.ONE_CHUNK and plans[-1].schedule.name.startswith("RECOMPUTE")
+    assert plans[0].schedule is Schedule.DENSE and plans[-1].schedule is Schedule.RECOMPUTE
     assert_only_the_tiles_sums_are_saved([plan.workspace + gradient_bytes(plan.spec) for plan in plans])
 
 
@@ -68,13 +63,13 @@ def test_a_call_that_recomputes_plans_for_as_much_as_one_that_keeps_its_chunk(he
 def test_a_call_that_recomputes_takes_as_much_as_one_that_keeps_its_chunk(width):
     weight = torch.randn(151_936, width, device="cuda", dtype=torch.bfloat16).div_(45).requires_grad_()
     measured_peak(128, weight, **RECOMPUTING)
-    counts = 2048, 4096, 4097, 8192, 16_384
+    counts = 1024, 2048, 2049, 4096, 16_384
     assert_only_the_tiles_sums_are_saved([measured_peak(count, weight, **RECOMPUTING) for count in counts])
 
 
 def test_the_measured_peak_grows_with_the_tokens_on_the_cpu(monkeypatch):
     weight = torch.randn(32_768, 256).div_(16).bfloat16().requires_grad_()
-    monkeypatch.setattr("fused_head.engine.plan.TORCH_CHUNK_ELEMENTS", 256 * len(weight))
+    monkeypatch.setattr("fused_head.engine.plan.FLOAT32_CHUNK_LOGITS", 256 * len(weight))
     peaks = [measured_peak(count, weight) for count in (128, 256, 257, 512)]
     assert peaks == sorted(peaks)
 
@@ -87,24 +82,33 @@ def test_the_measured_peak_grows_with_the_tokens_on_a_gpu(dtype, options):
     weight = torch.randn(151_936, 2048, device="cuda", dtype=dtype).div_(45).requires_grad_()
     # cuBLAS takes a workspace of its own on its first use in a thread.
     measured_peak(128, weight, **options)
-    peaks = [measured_peak(count, weight, **options) for count in (2048, 4096, 5632, 8192, 16_384)]
+    peaks = [measured_peak(count, weight, **options) for count in (1024, 2048, 2049, 5632, 16_384)]
     assert peaks == sorted(peaks)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "options", "schedule"),
+    ("tokens", "options", "size", "sum_dtype"),
     [
-        (6000, {}, Schedule.EARLY_HIDDEN_GRAD),
-        (5900, dict(entropy_coef=0.1), Schedule.ONE_CHUNK),
-        (6500, {}, Schedule.PREDICTED),
-        (4097, dict(chunk_size=4096), Schedule.PREDICTED),
-        (4097, dict(max_workspace=2**34), Schedule.PREDICTED),
-        (4097, dict(dtype=torch.float16), Schedule.PREDICTED),
+        (2048, {}, 2048, None),
+        (32_768, {}, 2048, torch.bfloat16),
+        (32_769, {}, 4096, torch.bfloat16),
+        (65_537, {}, 4096, torch.float32),
+        (16_384, dict(chunk_size=1000), 1000, torch.float32),
+        (16_384, dict(max_workspace=384 * 2**20), 1024, torch.bfloat16),
+        (16_384, dict(dtype=torch.float16), 4096, torch.float32),
     ],
     ids=str,
 )
-def test_two_chunks_are_joined_while_that_takes_no_more_memory(tokens, options, schedule):
-    assert plan_on_a_gpu(tokens, **options).schedule is schedule
+def test_chunks_are_added_in_place_while_they_are_few(tokens, options, size, sum_dtype):
+    plan = plan_on_a_gpu(tokens, **options)
+    assert (plan.schedule, plan.size, plan.weight_sum_dtype) == (Schedule.DENSE, size, sum_dtype)
+
+
+@pytest.mark.parametrize("head", [*HEADS, HeadShape(768, 50_257)], ids=lambda head: f"H={head.width}")
+def test_a_chunk_grows_to_hold_a_sequence_that_the_loss_needs_whole(head):
+    length = 16_384 if head.width == 768 else 4096
+    plan = estimated_plan(Shape(4, length, head, torch.bfloat16, "cuda", off_policy=True), "gspo", dict(beta=0.1))
+    assert (plan.schedule, plan.size) == (Schedule.DENSE, length)
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)

@@ -21,28 +21,28 @@ def test_the_profile_splits_the_peak(tmp_path, capsys):
     out, progress = capsys.readouterr()
     ours, full = ([float(each.replace(",", "")) for each in line.split()[-3:]] for line in out.splitlines()[-2:])
     assert ours[1] == full[1] == (2048 + 8192) * 128 * 4 / 2**20 and "round 1" in progress
-    assert "Schedule: EARLY_HIDDEN_GRAD (form dX" in out and "because the tokens fit in one chunk" in out
+    assert "Schedule: DENSE (form dX" in out and "because the tokens fit in one chunk" in out
     assert ours[2] <= float(re.search(r"workspace of at most ([\d.]+) MiB", out)[1])
     assert ours[0] == pytest.approx(ours[1] + ours[2], abs=0.11) and ours[0] < full[0]
 
 
 def test_the_profile_takes_grad_samples(capsys):
     profile(["--hidden-size", "8", "--vocab-size", "50", "--tokens", "16", "--grad-samples", "8"])
-    assert "Schedule: SAMPLED" in capsys.readouterr().out
+    assert "Schedule: SPARSE" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("arguments", "schedule"),
     [
-        ("--option chunk_size=4 --option beta=0.1 --option rollout_correction=token_mask", "PREDICTED"),
+        ("--option chunk_size=4 --option beta=0.1 --option rollout_correction=token_mask", "DENSE"),
         ("--option chunk_size=4 --option top_entropy_quantile=0.5 --option epsilon_high=inf", "RECOMPUTE"),
-        ("--option chunk_size=4 --sequences 1 --loss-type gspo", "PREDICTED"),
+        ("--option chunk_size=4 --sequences 1 --loss-type gspo", "DENSE"),
         ("--option chunk_size=4 --sequences 1 --loss-type gspo --off-policy", "RECOMPUTE"),
-        ("--loss-type dro --option dro_beta=0.1 --option z_loss_coef=1e-4", "ONE_CHUNK"),
-        ("--loss-type score_centering --option grad_samples=8", "SAMPLED"),
-        ("--loss-type rltt", "EARLY_HIDDEN_GRAD"),
-        ("--teacher-hidden-size 16 --option chunk_size=4", "PREDICTED"),
-        ("--teacher-top-k 5 --loss-type jsd --option tail=renormalize", "ONE_CHUNK"),
+        ("--loss-type dro --option dro_beta=0.1 --option z_loss_coef=1e-4", "DENSE"),
+        ("--loss-type score_centering --option grad_samples=8", "SPARSE"),
+        ("--loss-type rltt", "DENSE"),
+        ("--teacher-hidden-size 16 --option chunk_size=4", "DENSE"),
+        ("--teacher-top-k 5 --loss-type jsd --option tail=renormalize", "DENSE"),
     ],
 )
 @pytest.mark.parametrize("estimate", ["", "--estimate"])

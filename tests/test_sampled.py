@@ -111,7 +111,7 @@ def test_an_estimator_that_drops_the_tail_is_found_biased(monkeypatch, row):
         for place, values in zip(out, (ids, scores.gather(1, ids), terms), strict=False):
             place[:, 0], place[:, 1:] = 0, values
 
-    monkeypatch.setattr("fused_head.engine.backends.torch_sampling.draw", largest)
+    monkeypatch.setattr("fused_head.engine.backends.torch.draw_entries", largest)
     with pytest.raises(AssertionError, match="biased"):
         assert_unbiased(*estimates("torch", row, "logps"))
 
@@ -155,7 +155,7 @@ def test_a_low_rank_head_is_exact_too(backend):
 
 def test_a_common_tokens_sum_is_cut_into_pieces(monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr("fused_head.engine.backends.triton_sparse.PIECE", 4)
+    monkeypatch.setattr("fused_head.engine.backends.triton.PIECE", 4)
     check_stats(small(shape=(2, 7), vocabulary=9, bias=True), grad_samples=9, backend="triton")
 
 

@@ -1,62 +1,183 @@
-"""Which schedule a call gets."""
+"""Which schedule a call gets, and what is particular to the dense one."""
+
+import pickle
+import weakref
+from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
-from fused_head import PolicyLoss
-from fused_head.engine.choice import Facts, Schedule, choose_schedule
+from fused_head import DistillationLoss, PolicyLoss, token_stats
+from fused_head.engine.plan import Schedule
 
-from .cases import make_case
+from . import dense, test_distillation
+from .cases import assert_matches, check_loss, dense_loss, make_case, our_loss, relative_error, results
 
+BOTH = ("hidden", "weight")
 TABLE = [
-    (Facts(support=True, gradient=False), Schedule.SUPPORT, "support_ids"),
-    (Facts(gradient=False, one_chunk=True), Schedule.FORWARD_ONLY, "nothing needs"),
-    (Facts(sampled=True, gradient=False), Schedule.FORWARD_ONLY, "nothing needs"),
-    (Facts(sampled=True, few_kept=True, one_chunk=True), Schedule.SAMPLED, "grad_samples"),
-    (Facts(few_kept=True, one_chunk=True, predictable=True), Schedule.SPARSE_TOP_K, "top k"),
-    (Facts(one_chunk=True), Schedule.ONE_CHUNK, "one chunk"),
-    (Facts(one_chunk=True, frozen_head=True, room_for_sums=False), Schedule.ONE_CHUNK, "one chunk"),
-    (Facts(one_chunk=True, predictable=True, other_grads=True), Schedule.ONE_CHUNK, "one chunk"),
-    (Facts(one_chunk=True, predictable=True), Schedule.EARLY_HIDDEN_GRAD, "one chunk"),
-    (Facts(frozen_head=True, sequences_fit=False), Schedule.EARLY_HIDDEN_GRAD, "frozen"),
-    (Facts(frozen_head=True, other_grads=True, predictable=True), Schedule.PREDICTED, "each chunk"),
-    (Facts(predictable=True), Schedule.PREDICTED, "each chunk"),
-    (Facts(), Schedule.RECOMPUTE_BY_VOCAB, "not known"),
-    (Facts(frozen_head=True, other_grads=True), Schedule.RECOMPUTE_BY_VOCAB, "not known"),
-    (Facts(predictable=True, frozen_head=True, room_for_sums=False), Schedule.RECOMPUTE_BY_VOCAB, "max_workspace"),
-    (Facts(predictable=True, sequences_fit=False), Schedule.RECOMPUTE_BY_VOCAB, "longer than a chunk"),
-    (Facts(vocab_chunks=False), Schedule.RECOMPUTE_BY_TOKENS, "not known"),
+    ("grpo", {}, (), Schedule.FORWARD_ONLY, "nothing needs"),
+    ("grpo", dict(grad_samples=4), (), Schedule.FORWARD_ONLY, "nothing needs"),
+    ("grpo", dict(support=True), BOTH, Schedule.SUPPORT, "support_ids"),
+    ("kl_cov", dict(chunk_size=None), BOTH, Schedule.DENSE, "one chunk"),
+    ("grpo", dict(chunk_size=None, entropy_coef=0.1), BOTH, Schedule.DENSE, "one chunk"),
+    ("kl_cov", {}, ("hidden",), Schedule.DENSE, "frozen"),
+    ("grpo", {}, ("weight",), Schedule.DENSE, "each chunk"),
+    ("grpo", dict(entropy_coef=0.1), ("hidden",), Schedule.DENSE, "each chunk"),
+    ("kl_cov", dict(grad_samples=4), ("weight",), Schedule.SPARSE, "grad_samples"),
+    ("gspo", dict(chunk_size=3, entropy_coef=0.1), ("weight",), Schedule.RECOMPUTE, "whole sequences"),
+    ("kl_cov", {}, ("weight",), Schedule.RECOMPUTE, "not known"),
+    ("kl_cov", dict(entropy_coef=0.1), ("hidden",), Schedule.RECOMPUTE, "not known"),
 ]
 
 
-@pytest.mark.parametrize(("facts", "schedule", "reason"), TABLE)
-def test_the_choice(facts, schedule, reason):
-    found, why = choose_schedule(facts)
-    assert found is schedule and reason in why
+@pytest.mark.parametrize(("kind", "options", "trained", "schedule", "reason"), TABLE, ids=str)
+def test_a_call_logs_its_schedule(caplog, kind, options, trained, schedule, reason):
+    case, options = make_case(torch.bfloat16, shape=(2, 6), vocabulary=50), {"chunk_size": 6} | options
+    tensors = (getattr(case, name).requires_grad_(name in trained) for name in BOTH)
+    inputs = case.rollout("old") | (dict(support_ids=case.ids[..., None]) if options.pop("support", False) else {})
+    with caplog.at_level("DEBUG", "fused_head"):
+        PolicyLoss(kind, **options)(*tensors, case.ids, **inputs)
+    ((name, _, logged_reason),) = (message.partition(", because ") for message in caplog.messages)
+    assert name == schedule.name and reason in logged_reason
 
 
 def test_the_table_has_every_schedule():
-    assert {schedule for _, schedule, _ in TABLE} == set(Schedule)
+    assert {row[3] for row in TABLE} == set(Schedule)
 
 
-@pytest.mark.triton_only
-@pytest.mark.parametrize(
-    ("kind", "options", "trained", "schedule"),
-    [
-        ("grpo", {}, (), Schedule.FORWARD_ONLY),
-        ("grpo", dict(chunk_size=None), ("hidden", "weight"), Schedule.EARLY_HIDDEN_GRAD),
-        ("grpo", dict(chunk_size=None, entropy_coef=0.1), ("hidden", "weight"), Schedule.ONE_CHUNK),
-        ("kl_cov", {}, ("hidden",), Schedule.EARLY_HIDDEN_GRAD),
-        ("grpo", {}, ("weight",), Schedule.PREDICTED),
-        ("kl_cov", dict(grad_samples=4), ("weight",), Schedule.SAMPLED),
-        ("gspo", dict(chunk_size=3), ("weight",), Schedule.RECOMPUTE_BY_VOCAB),
-        ("kl_cov", dict(top_p=0.9), ("weight",), Schedule.RECOMPUTE_BY_TOKENS),
-    ],
-    ids=str,
-)
-def test_a_call_logs_its_schedule(backend, caplog, kind, options, trained, schedule):
-    case = make_case(torch.bfloat16, shape=(2, 6), vocabulary=50)
-    tensors = (getattr(case, name).requires_grad_(name in trained) for name in ("hidden", "weight"))
-    with caplog.at_level("DEBUG", "fused_head"):
-        PolicyLoss(kind, backend=backend, **{"chunk_size": 6} | options)(*tensors, case.ids, **case.rollout("old"))
-    assert [message.partition(", because ")[0] for message in caplog.messages] == [schedule.name]
+@pytest.mark.parametrize("scale", [1.0, 1 / 3, -2.0, 0.0])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("entropy_coef", [0, 0.1])
+def test_the_last_chunk_brings_any_factor_to_the_sums(backend, dtype, scale, entropy_coef):
+    case = make_case(dtype, shape=(2, 8), vocabulary=50, bias=True)
+    check_loss(case, "sapo", case.rollout("old"), scale=scale, entropy_coef=entropy_coef, chunk_size=5, backend=backend)
+
+
+@pytest.mark.every_tile(slow=True)
+def test_the_weight_s_gradient_is_rounded_at_most_16_times(backend):
+    case = make_case(torch.bfloat16, shape=(2, 24), width=64, vocabulary=64, spread=1.0)
+    case, inputs = case.but(mask=torch.ones_like(case.mask)), case.rollout()
+    exact = dense_loss(case, torch.float64, "dapo", inputs, scale=1 / 3)["d_weight"]
+    one, sixteen, more = (
+        relative_error(our_loss(case, "dapo", inputs, 1 / 3, backend=backend, chunk_size=size)["d_weight"], exact)
+        for size in (48, 3, 2)
+    )
+    # The k-th addition rounds a sum whose squared norm is k / 16 of the whole.
+    rounding = relative_error(exact.bfloat16(), exact)
+    assert one < sixteen < 1.1 * (one**2 + 8 * rounding**2) ** 0.5 and more < 1.1 * one
+
+
+def test_a_term_on_the_last_chunk_alone_needs_no_prediction(backend):
+    case = make_case(shape=(2, 8), vocabulary=50)
+    inputs, leaves, mask = case.rollout("old"), case.leaves(), torch.ones_like(case.mask)
+    out = PolicyLoss("sapo", chunk_size=8, backend=backend)(*leaves[:2], case.ids, **inputs)
+
+    def oracle(dtype):
+        stats = dense.stats(case.logits(leaves := case.leaves(dtype)), case.ids, mask)
+        return results(dense.loss("sapo", {}, *stats, mask, **inputs) + stats[0][1].square().sum(), leaves)
+
+    assert_matches(results(out.loss + out.logps[1].square().sum(), leaves), oracle, torch.float32)
+
+
+CALLS = {
+    "one chunk": {},
+    "one chunk, the entropy": dict(entropy_coef=0.1),
+    "several chunks": dict(chunk_size=5),
+    "several chunks, the entropy": dict(chunk_size=5, entropy_coef=0.1),
+    "recomputed": dict(chunk_size=5, top_entropy_quantile=0.9),
+    "sampled": dict(grad_samples=64),
+}
+EVERY_CALL = pytest.mark.parametrize("options", CALLS.values(), ids=CALLS)
+
+
+@contextmanager
+def saving_copies():
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
+        yield
+
+
+@EVERY_CALL
+@pytest.mark.parametrize("way", ["hooks", "checkpoint"])
+def test_the_backward_pass_reads_only_what_autograd_saved(backend, options, way):
+    case = make_case(shape=(2, 8), width=16, vocabulary=50)
+    case, inputs, leaves = case.but(mask=torch.ones_like(case.mask)), case.rollout("old"), case.leaves()
+
+    def region(hidden, weight):
+        hidden, weight = hidden * 1, weight * 1
+        loss = PolicyLoss("sapo", backend=backend, **options)(hidden, weight, case.ids, **inputs).loss
+        # A checkpoint stops its second run before these.
+        hidden += 1
+        weight += 1
+        return loss
+
+    if way == "hooks":
+        with saving_copies():
+            loss = region(*leaves[:2])
+    else:
+        loss = checkpoint(region, *leaves[:2], use_reentrant=False)
+    assert_matches(
+        results(loss, leaves), partial(dense_loss, case, kind="sapo", inputs=inputs, **options), torch.float32
+    )
+
+
+@EVERY_CALL
+def test_neither_the_loss_nor_the_log_keeps_a_tensor_after_the_backward_pass(caplog, options):
+    case, saved = make_case(shape=(2, 8), vocabulary=50), []
+    hidden, weight, _ = case.leaves()
+    hidden = hidden * 1
+
+    def pack(tensor):
+        saved.append(weakref.ref(tensor.untyped_storage()))
+        return tensor.detach()
+
+    with caplog.at_level("DEBUG", "fused_head"), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        loss = PolicyLoss("sapo", **options)(hidden, weight, case.ids, **case.rollout("old")).loss
+    storage = weakref.ref(hidden.untyped_storage())
+    del hidden
+    loss.backward()
+    weight.grad = None
+    alive = [each() for each in saved if each() is not None and each().nbytes() > case.ids.nbytes]
+    assert storage() is None and all(each is weight.untyped_storage() for each in alive)
+    assert pickle.loads(pickle.dumps(caplog.records[0])).getMessage() == caplog.messages[0]
+
+
+@EVERY_CALL
+@pytest.mark.parametrize("where", ["weight", "hidden"])
+@pytest.mark.parametrize("zeros", [0, 1, 2])
+def test_a_nan_loss_has_nan_gradients(backend, options, where, zeros):
+    """So a loss scaler skips the step. A sequence without an advantage hides nothing."""
+    case = make_case(torch.bfloat16, shape=(2, 8), vocabulary=50)
+    inputs, case.mask[0, 0] = case.rollout("old"), True
+    inputs["advantages"][:zeros] = 0
+    getattr(case, where).view(-1)[0] = torch.nan
+    found = our_loss(case, "grpo", inputs, backend=backend, **options)
+    assert all(found[name].isnan().any() for name in ("loss", "d_hidden", "d_weight"))
+
+
+@pytest.mark.parametrize("form", [test_distillation.whole, test_distillation.top])
+@pytest.mark.parametrize("chunk_size", [None, 4])
+def test_a_teacher_from_inference_mode(form, chunk_size):
+    case, teacher = test_distillation.pair(bias=True)
+    with torch.inference_mode():
+        copies = {name: getattr(teacher, name).clone() for name in ("hidden", "weight", "bias", "ids")}
+        given = form(teacher.but(**copies))
+    case = case.but(mask=torch.ones_like(case.mask))
+    hidden, weight, _ = leaves = case.but(bias=None).leaves()
+    loss = DistillationLoss(chunk_size=chunk_size)(hidden, weight, copies["ids"], **given).loss
+    oracle = partial(test_distillation.oracle, case.but(bias=None), form(teacher), "forward_kl", scale=1)
+    assert_matches(results(loss, leaves), oracle, torch.float32)
+
+
+@pytest.mark.parametrize("support", [False, True])
+def test_hidden_states_from_inference_mode_train_the_head(support):
+    case = make_case()
+    with torch.inference_mode():
+        hidden = case.hidden.clone()
+    weight, more = case.leaves()[1], dict(support_ids=torch.stack([case.ids, case.ids // 2], -1)) if support else {}
+    found, expected = (
+        torch.autograd.grad(token_stats(each, weight, case.ids, **more).logps.sum(), weight)[0]
+        for each in (hidden, case.hidden)
+    )
+    assert torch.equal(found, expected) and found.any()

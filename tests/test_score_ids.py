@@ -81,13 +81,13 @@ def test_top_ids_are_the_likeliest_in_order(backend, vocabulary, top):
 @pytest.mark.parametrize(("length", "size"), [(1, 1), (33, 33), (594, 64), (1025, 64), (3000, 1024)])
 def test_the_kernel_that_picks_top_ids_agrees_with_a_stable_sort(length, size):
     pytest.importorskip("triton")
-    from fused_head.engine.backends.triton_backend import _highest
+    from fused_head.engine.backends.triton import highest_places
 
     noise = torch.randn(length, generator=torch.Generator().manual_seed(0))
     rows = [noise, -noise.abs(), 1 + noise * 1e-6, noise.round() + 0.5, noise * 0 + 1, noise * 1e37]
     rows += [noise.masked_fill(noise > -1.5, odd) for odd in (-torch.inf, torch.inf, torch.nan, -torch.nan)]
     expected = torch.stack(rows).sort(descending=True, stable=True).indices[:, :size].sort().values
-    assert torch.equal(_highest(torch.stack(rows).to(DEVICE), size).cpu(), expected)
+    assert torch.equal(highest_places(torch.stack(rows).to(DEVICE), size).cpu(), expected)
 
 
 def test_banned_tokens_come_last_and_have_no_probability(backend):

@@ -5,8 +5,8 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from fused_head.engine import function, plan
-from fused_head.engine.schedules.sparse import Sparse
+from fused_head.engine import plan
+from fused_head.engine.schedules import recompute, sparse
 
 from .cases import check_loss, check_stats, make_case
 from .test_sampled import small
@@ -22,8 +22,8 @@ def passes(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *arguments: ran.append(label) or original(*arguments))
 
     monkeypatch.setattr(plan, "SPARSE_COST", 4)
-    watch(Sparse, "backward", "sparse")
-    watch(function, "recompute", "dense")
+    watch(sparse, "backward", "sparse")
+    watch(recompute, "backward", "dense")
     return ran
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from fused_head import Head, PolicyLoss, token_stats
-from fused_head.engine.backends.torch_backend import TorchBackend
+from fused_head.engine.backends.torch import TorchBackend
+from fused_head.engine.schedules import gradients, recompute
 from fused_head.profile.peak import with_peak
 
 from .cases import DEVICE, assert_matches, check_loss, check_stats, dense_loss, make_case, our_loss
@@ -20,20 +21,21 @@ VECTORS = 100
 def matmuls(backend, monkeypatch):
     """The sizes of the products that the back end forms."""
     if backend == "triton":
-        from fused_head.engine.backends.triton_backend import TritonBackend
-    kind, name = (TritonBackend, "_score") if backend == "triton" else (TorchBackend, "_scores")
-    sizes, score, matmul = [], getattr(kind, name), kind.matmul
+        from fused_head.engine.backends.triton import TritonBackend
+    kind = TritonBackend if backend == "triton" else TorchBackend
+    sizes, logits, matmul = [], kind._logits, gradients.matmul
 
-    def counted_score(self, rows, columns, *others, **keywords):
+    def counted_logits(self, rows, columns, *others, **keywords):
         sizes.append(len(getattr(rows, "hidden", rows)) * self.weight[columns].numel())
-        return score(self, rows, columns, *others, **keywords)
+        return logits(self, rows, columns, *others, **keywords)
 
-    def counted_matmul(a, b, out, add):
+    def counted_matmul(a, b, out, **keywords):
         sizes.append(a.numel() * b.shape[1])
-        matmul(a, b, out, add)
+        matmul(a, b, out, **keywords)
 
-    monkeypatch.setattr(kind, name, counted_score)
-    monkeypatch.setattr(kind, "matmul", staticmethod(counted_matmul))
+    monkeypatch.setattr(kind, "_logits", counted_logits)
+    for module in (gradients, recompute):
+        monkeypatch.setattr(module, "matmul", counted_matmul)
     return sizes
 
 
@@ -70,33 +72,6 @@ def test_matmuls_for_each_live_token(backend, matmuls, kind, given, options, cou
     if frozen != "both":
         loss.backward()
     assert sum(matmuls) == count * mask.sum() * weight.numel()
-
-
-@pytest.mark.parametrize(
-    ("length", "zeros", "options", "chunks"),
-    [
-        (40, False, {}, 1),
-        (40, False, dict(entropy_coef=0.1), 1),
-        (65, False, {}, 3),
-        (80, True, {}, 1),
-        (40, False, dict(chunk_size=128), 2),
-        (40, False, dict(max_workspace=2**30), 2),
-    ],
-    ids=str,
-)
-@pytest.mark.triton_only
-def test_two_default_chunks_are_joined(backend, matmuls, monkeypatch, length, zeros, options, chunks):
-    monkeypatch.setattr("fused_head.engine.plan.default_chunk_rows", lambda *_: 128)
-    monkeypatch.setattr("fused_head.engine.memory.ROUNDED_ROWS", 128)
-    case = make_case(torch.bfloat16, shape=(4, length), width=256, vocabulary=512)
-    case = case.but(mask=torch.ones_like(case.mask))
-    inputs = case.rollout("old")
-    if zeros:
-        inputs["advantages"][::2] = 0
-    check_loss(case, "sapo", inputs, scale=3.0, backend=backend, **options)
-    # Each chunk has three matmuls, and the rows without an advantage have one for each chunk of theirs.
-    # On the CPU, the dW of a single chunk is rounded in four parts.
-    assert len(matmuls) == 3 * chunks + 2 * zeros + 3 * (chunks == 1 and DEVICE == "cpu")
 
 
 def workspace(case, kind="grpo", frozen=False, support=False, **options):

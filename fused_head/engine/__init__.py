@@ -1,13 +1,12 @@
 """Per-token statistics of a head's softmax, and their gradients. Nothing here knows a loss."""
 
+from .core import run, sharing_budget
 from .head import Head, LowRankHead
-from .options import EngineOptions
 from .plan import Plan
 from .prediction import GradPrediction, WarnOnce
-from .problem import Problem, prepare_problem, with_teacher
-from .run import Result, run, sharing_budget
+from .problem import EngineOptions, Problem, prepare_problem, with_teacher
 from .shards import Shard
-from .softmax import Stats
+from .stats import Stats
 
 __all__ = [
     "EngineOptions",
@@ -16,7 +15,6 @@ __all__ = [
     "LowRankHead",
     "Plan",
     "Problem",
-    "Result",
     "Shard",
     "Stats",
     "WarnOnce",

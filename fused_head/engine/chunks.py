@@ -3,33 +3,40 @@
 from torch import Tensor
 
 from . import divergence
-from .backends import Backend, ChunkState, Rows, ScoreGrad, VocabChunkGrad
-from .picks import exact_entries, picks_of
-from .row_stats import Picks, RowStats
-from .softmax import Stats
+from .backends import Backend, Chunk, LogitsGrad, VocabChunkGrad
+from .picks import add_tail, exact_entries, picks_of
+from .stats import Picks, RowStats, Stats
 
 
-def score_chunk(
-    backend: Backend, rows: Rows, keep: Tensor | None, picks: Picks | None = None, gradient_follows: bool = False
-) -> ChunkState:
-    """With a buffer in `keep`, the chunk can be differentiated, once. `picks` are those of an earlier pass.
+def forward_chunk(
+    backend: Backend,
+    rows: slice,
+    buffer: Tensor | None,
+    picks: Picks | None = None,
+    gradient_follows: bool = False,
+) -> Chunk:
+    """With a `buffer`, the chunk can be differentiated, once. `picks` are those of an earlier pass.
 
     If `gradient_follows`, a divergence may be left for `chunk_gradient` to fill in.
     """
-    state, spec = backend.forward(rows, keep), backend.spec
-    if spec.score_size or spec.top_size:
-        state.picks = picks or picks_of(backend, state)
+    spec = backend.spec
+    chunk = backend.forward(backend.rows_for_forward.at(rows), buffer)
+    if spec.picks:
+        chunk.stats = chunk.stats._replace(picks=picks or picks_of(backend, chunk))
+    if "tail_logps" in spec.outputs:
+        add_tail(backend, chunk)
     if spec.teacher:
-        divergence.add_teacher(backend, state, gradient_follows)
-    return state
+        divergence.add_teacher(backend, chunk, gradient_follows)
+    return chunk
 
 
-def chunk_gradient(backend: Backend, state: ChunkState, grad_outputs: Stats) -> ScoreGrad:
+def chunk_gradient(backend: Backend, chunk: Chunk, grad_outputs: Stats) -> LogitsGrad:
     if backend.spec.teacher:
-        return divergence.gradient(backend, state, grad_outputs)
-    if (exact := exact_entries(backend.spec, state.rows, state.stats, grad_outputs)) is None:
-        return backend.differentiate(state, grad_outputs)
-    grad = backend.differentiate(state, exact.elsewhere, largest=exact.values.abs().amax(1))
+        return divergence.gradient(backend, chunk, grad_outputs)
+    exact = exact_entries(backend.spec, chunk.rows, chunk.stats, grad_outputs)
+    if exact is None:
+        return backend.differentiate(chunk, grad_outputs)
+    grad = backend.differentiate(Chunk(chunk.rows, exact.stats, chunk.stored), exact.elsewhere, exact.largest())
     exact.write(grad, backend.spec)
     return grad
 
@@ -37,14 +44,15 @@ def chunk_gradient(backend: Backend, state: ChunkState, grad_outputs: Stats) -> 
 def gradient_by_vocab(backend: Backend, stats: RowStats, grad_outputs: Stats) -> tuple[Tensor, VocabChunkGrad]:
     """All rows' untruncated gradient: its row scales, and a way to form its matrix in chunks of the vocabulary."""
     if backend.spec.teacher:
-        return divergence.recompute(backend, stats, grad_outputs)
-    if (exact := exact_entries(backend.spec, backend.rows, stats, grad_outputs)) is None:
-        return backend.recompute(stats.softmax, grad_outputs)
-    row_scale, matrix_of = backend.recompute(stats.softmax, exact.elsewhere, largest=exact.values.abs().amax(1))
+        return divergence.gradient_by_vocab(backend, stats, grad_outputs)
+    exact = exact_entries(backend.spec, backend.rows, stats, grad_outputs)
+    if exact is None:
+        return backend.gradient_by_vocab(stats, grad_outputs)
+    row_scale, matrix_of = backend.gradient_by_vocab(exact.stats, exact.elsewhere, exact.largest())
 
-    def matrix(vocab_chunk: slice, buffer: Tensor) -> Tensor:
-        grad = ScoreGrad(matrix_of(vocab_chunk, buffer), row_scale)
-        exact.write(grad, backend.spec, vocab_chunk.start)
+    def matrix(columns: slice, buffer: Tensor) -> Tensor:
+        grad = LogitsGrad(matrix_of(columns, buffer), row_scale)
+        exact.write(grad, backend.spec, columns.start)
         return grad.matrix
 
     return row_scale, matrix

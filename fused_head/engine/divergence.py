@@ -1,4 +1,4 @@
-"""The divergence of a student's softmax from a teacher's, and its gradient, from both heads' unrounded scores.
+"""The divergence of a student's softmax from a teacher's, and its gradient, from both heads' unrounded logits.
 
 With q the student's probabilities and d the divergence's derivatives with respect to log q, the gradient with respect
 to the student's logits is `d - q * sum(d)`. For the forward KL that sum is 0, so one pass over a chunk gives the value
@@ -8,92 +8,117 @@ and the gradient. The others need a pass for the sums first.
 import torch
 from torch import Tensor
 
-from .backends import Backend, ChunkState, Rows, ScoreGrad, ScorePair, VocabChunkGrad
-from .row_stats import DivergenceSums, RowStats
-from .softmax import Softmax, Stats
-from .spec import Spec
+from .backends import Backend, Chunk, LogitsGrad, LogitsPair, Stored, VocabChunkGrad
+from .problem import Inputs, Spec
+from .stats import Divergence, DivergenceCoefficients, DivergenceRow, DivergenceSums, RowStats, Softmax, Stats, TileSums
 
 
-def add_teacher(backend: Backend, state: ChunkState, gradient_follows: bool) -> None:
-    teacher = backend.spec.teacher
-    assert teacher is not None and state.rows.teacher is not None
-    state.teacher = backend.teacher.forward(state.rows.teacher, keep=None)
-    state.peaks = state.teacher.peaks = None
-    if not (gradient_follows and teacher.divergence == "forward_kl" and teacher.temperature is None):
-        state.divergence = _summed(backend.spec, state, backend.divergence(_pair(backend, state), None, sums=True)[0])
+def add_teacher(backend: Backend, chunk: Chunk, gradient_follows: bool) -> None:
+    spec = backend.spec
+    assert chunk.rows.teacher is not None
+    teacher = backend.teacher.forward(chunk.rows.teacher, buffer=None)
+    chunk.stats = chunk.stats._replace(teacher=teacher.stats.softmax)
+    chunk.stored, chunk.tile_sums = Stored(chunk.stored.values, teacher_logits=teacher.stored.values), None
+    one_pass = gradient_follows and spec.divergence == "forward_kl" and "untempered_logps" not in spec.outputs
+    if not one_pass:
+        sums, _ = backend.divergence(_pair(backend, chunk), None, with_sums=True)
+        _add_sums(spec, chunk, sums)
 
 
-def gradient(backend: Backend, state: ChunkState, grad_outputs: Stats) -> ScoreGrad:
-    weights, row_scale = _weights(backend.spec, state.rows, state.divergence, grad_outputs)
-    sums, matrix = backend.divergence(_pair(backend, state), weights, sums=state.divergence is None)
-    state.divergence = state.divergence or _summed(backend.spec, state, sums)
-    assert state.teacher is not None
-    state.teacher.values = None
-    return ScoreGrad(matrix, row_scale)
+def gradient(backend: Backend, chunk: Chunk, grad_outputs: Stats) -> LogitsGrad:
+    coefficients, row_scale = _coefficients(backend.spec, chunk.rows, chunk.stats.divergence, grad_outputs)
+    lacks_sums = chunk.stats.divergence is None
+    sums, matrix = backend.divergence(_pair(backend, chunk), coefficients, with_sums=lacks_sums)
+    if lacks_sums:
+        _add_sums(backend.spec, chunk, sums)
+    chunk.stored = chunk.stored._replace(teacher_logits=None)
+    return LogitsGrad(matrix, row_scale)
 
 
-def recompute(backend: Backend, stats: RowStats, grad_outputs: Stats) -> tuple[Tensor, VocabChunkGrad]:
-    """As `Backend.recompute`."""
-    rows = backend.rows
-    weights, row_scale = _weights(backend.spec, rows, stats.divergence, grad_outputs)
-    table = _table(backend.spec, rows, stats)
+def gradient_by_vocab(backend: Backend, stats: RowStats, grad_outputs: Stats) -> tuple[Tensor, VocabChunkGrad]:
+    rows, teacher = backend.rows, backend.teacher
+    coefficients, row_scale = _coefficients(backend.spec, rows, stats.divergence, grad_outputs)
+    table = _table(rows, stats)
 
-    def matrix(vocab_chunk: slice, buffer: Tensor) -> Tensor:
-        columns = vocab_chunk.stop - vocab_chunk.start
-        teacher = backend.teacher.scores(vocab_chunk, backend.teacher.buffer(len(rows.ids), columns))
-        pair = ScorePair(backend.scores(vocab_chunk, buffer), teacher, columns, rows.ids - vocab_chunk.start, table)
-        return backend.divergence(pair, weights, sums=False)[1]
+    def matrix(columns: slice, buffer: Tensor) -> Tensor:
+        width = columns.stop - columns.start
+        # Unrounded logits need no base, so any vector will do.
+        teacher_logits = teacher.store_columns(columns, stats.softmax.base, teacher.buffer(len(rows.ids), width))
+        student_logits = backend.store_columns(columns, stats.softmax.base, buffer)
+        pair = LogitsPair(student_logits.values, teacher_logits.values, width, rows.ids - columns.start, table)
+        return backend.divergence(pair, coefficients, with_sums=False)[1]
 
     return row_scale, matrix
 
 
-def _pair(backend: Backend, state: ChunkState) -> ScorePair:
-    assert state.values is not None and state.teacher is not None and state.teacher.values is not None
-    table = _table(backend.spec, state.rows, state.stats)
-    return ScorePair(state.values, state.teacher.values, len(backend.weight), state.rows.ids, table)
+def _pair(backend: Backend, chunk: Chunk) -> LogitsPair:
+    student, teacher = chunk.stored.values, chunk.stored.teacher_logits
+    assert teacher is not None
+    return LogitsPair(student, teacher, backend.vocabulary, chunk.rows.ids, _table(chunk.rows, chunk.stats))
 
 
-def _table(spec: Spec, rows: Rows, stats: RowStats) -> Tensor:
-    assert spec.teacher is not None and rows.teacher is not None and stats.teacher is not None
-    heads = (rows.multiplier, stats.softmax), (rows.teacher.multiplier, stats.teacher)
-    fields = [
-        field for multiplier, each in heads for field in (multiplier, each.base, each.total, each.rest, each.logps)
-    ]
-    return torch.stack([*fields, *(_untempered(spec, rows, stats.softmax) if spec.teacher.temperature else ())])
+def _table(rows: Inputs, stats: RowStats) -> Tensor:
+    """A row for each field of `DivergenceRow`. Those that the call has no use for are never read."""
+    assert rows.teacher is not None and stats.teacher is not None
+    q, p, unused = stats.softmax, stats.teacher, rows.logit_multiplier
+    beta, untempered = rows.jsd_beta, rows.untempered_multiplier
+    row = DivergenceRow(
+        *(rows.logit_multiplier, q.base, q.total, q.rest, q.logps),
+        *(rows.teacher.logit_multiplier, p.base, p.total, p.rest, p.logps),
+        q_share=unused if beta is None else (1 - beta).to(unused.dtype),
+        p_share=unused if beta is None else beta.to(unused.dtype),
+        untempered_multiplier=unused if untempered is None else untempered,
+        untempered_base=unused if untempered is None else _untempered_base(q),
+    )
+    return torch.stack(row)
 
 
-def _untempered(spec: Spec, rows: Rows, softmax: Softmax) -> tuple[Tensor, Tensor]:
-    """The logit multiplier without the temperature, and a base that is safe with it."""
-    assert spec.teacher is not None and spec.teacher.temperature is not None
-    return rows.multiplier * spec.teacher.temperature, torch.maximum(softmax.peak, softmax.target)
+def _untempered_base(softmax: Softmax) -> Tensor:
+    """One that is safe at any temperature."""
+    return torch.maximum(softmax.maximum, softmax.target)
 
 
-def _summed(spec: Spec, state: ChunkState, sums: Tensor) -> DivergenceSums:
-    assert spec.teacher is not None
-    (value, rest, untempered_rest), untempered = spec.shard.sum(sums[:3]), None
-    if spec.teacher.temperature:
-        multiplier, base = _untempered(spec, state.rows, state.softmax)
-        untempered = Softmax.from_sums(state.softmax.target, base, base, untempered_rest, 0 * base, multiplier)
-    return DivergenceSums((value + sums[3]).clamp_(min=0), rest, untempered)
+def _add_sums(spec: Spec, chunk: Chunk, table: Tensor) -> None:
+    # Every rank has the target's whole part.
+    spec.shard.sum(table[: DivergenceSums._fields.index("target_value")])
+    sums, softmax, untempered = DivergenceSums(*table.unbind()), chunk.stats.softmax, None
+    if (multiplier := chunk.rows.untempered_multiplier) is not None:
+        base = _untempered_base(softmax)
+        untempered = Softmax.from_sums(multiplier, softmax.target, base, TileSums(base, sums.untempered_rest, 0 * base))
+    value = (sums.value + sums.target_value).clamp_(min=0)
+    chunk.stats = chunk.stats._replace(divergence=Divergence(value, sums.rest, untempered))
 
 
-def _weights(spec: Spec, rows: Rows, sums: DivergenceSums | None, grad_outputs: Stats) -> tuple[Tensor, Tensor]:
-    """The weights that `Backend.divergence` takes, and the row scales of its result."""
-    assert spec.teacher is not None and grad_outputs.others <= {"divergence", "untempered_logps"}
-    zeros, row_scale = torch.zeros_like(grad_outputs.logps), rows.multiplier * (spec.softcap_scale or 1)
-    untempered = untempered_rest = zeros
-    if grad_outputs.untempered_logps is not None and sums and sums.untempered and spec.teacher.temperature:
-        untempered = grad_outputs.untempered_logps * spec.teacher.temperature / sums.untempered.total
-        untempered_rest = sums.untempered.rest
-    divergence = zeros if grad_outputs.divergence is None else grad_outputs.divergence
-    weights = torch.stack([divergence, grad_outputs.logps, untempered, sums.rest if sums else zeros, untempered_rest])
+def _coefficients(spec: Spec, rows: Inputs, sums: Divergence | None, grad_outputs: Stats) -> tuple[Tensor, Tensor]:
+    """A row for each field of `DivergenceCoefficients`, and the row scales of the matrix that they give."""
+    assert grad_outputs.others <= {"divergence", "untempered_logps"}
+    zeros, multiplier = torch.zeros_like(grad_outputs.logps), rows.logit_multiplier
+    factors = DivergenceCoefficients(
+        divergence=zeros if grad_outputs.divergence is None else grad_outputs.divergence,
+        logps=grad_outputs.logps,
+        untempered=zeros,
+        rest=sums.rest if sums else zeros,
+        untempered_rest=zeros,
+    )
+    if grad_outputs.untempered_logps is not None and sums and sums.untempered:
+        assert rows.untempered_multiplier is not None
+        untempered = grad_outputs.untempered_logps * (rows.untempered_multiplier / multiplier) / sums.untempered.total
+        factors = factors._replace(untempered=untempered, untempered_rest=sums.untempered.rest)
+    row_scale = multiplier * (spec.softcap_scale or 1)
     if spec.matrix_dtype == torch.float16:
         # No entry exceeds this size, so the entries fill float16's range, whatever the loss scale.
-        reverse = sums.value.nan_to_num(posinf=0) if sums and spec.teacher.divergence == "reverse_kl" else 0
-        size = (
-            divergence.abs() * (2 + 2 * reverse) + grad_outputs.logps.abs() + untempered.abs() * (1 + untempered_rest)
-        )
+        size = factors.divergence.abs() * 2 * _largest_derivative(spec, rows, sums)
+        size = size + factors.logps.abs() + factors.untempered.abs() * (1 + factors.untempered_rest)
         size = (size / 2**15).clamp(min=torch.finfo(size.dtype).tiny)
-        weights[:3] /= size
+        factors = factors._replace(
+            divergence=factors.divergence / size, logps=factors.logps / size, untempered=factors.untempered / size
+        )
         row_scale = row_scale * size
-    return weights, row_scale
+    return torch.stack(factors), row_scale
+
+
+def _largest_derivative(spec: Spec, rows: Inputs, sums: Divergence | None) -> Tensor | float:
+    """A bound on each of the derivatives d, and on their sum."""
+    if (beta := rows.jsd_beta) is not None:
+        return torch.minimum(beta, (1 - beta) * (1 - (-beta).log1p())).to(spec.sum_dtype)
+    return 1 + sums.value.nan_to_num(posinf=0) if sums and spec.divergence == "reverse_kl" else 1.0

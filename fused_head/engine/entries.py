@@ -32,7 +32,7 @@ class Entries(NamedTuple):
     """(n, slots) tensors. Slot 0 is left for the target; it and every unused slot hold zeros."""
 
     ids: Tensor  # int32
-    scores: Tensor  # z
+    logits: Tensor
     terms: Tensor  # exp(u), divided by the entry's chance of being kept
     whole: Tensor  # (n,): whether the slots hold every entry of the row, so that nothing is estimated
 
@@ -48,7 +48,7 @@ class Entries(NamedTuple):
         )
 
     def at(self, rows: slice) -> "Entries":
-        return Entries(*(each[rows] for each in self))
+        return Entries(*(field[rows] for field in self))
 
 
 class Seed(NamedTuple):

@@ -1,9 +1,14 @@
-"""What each schedule allocates: its peak, less the gradients that it returns and vectors of one entry a row."""
+"""What each schedule allocates: a bound on its peak, less the gradients that it returns and vectors of one entry a row.
 
-from .choice import Schedule
+`rows` and `columns` are a chunk's.
+"""
+
+import torch
+
+from .devices import cdiv, power_of_2
 from .entries import PIECE
-from .spec import Spec, Store
-from .tiling import STRIP_COLUMNS, STRIP_ELEMENTS, cdiv, power_of_2
+from .problem import Spec, Store
+from .stats import TileSums
 
 # The bias's gradient is a matmul with this many equal columns, the fewest that the fast kernels take.
 BIAS_COLUMNS = 8
@@ -22,49 +27,72 @@ SORT_BYTES = 3 * (4 + 8)
 SHORT_SORT = 4096
 # A dW that is rounded from float32 is written in at most this many parts, each a multiple of this many rows.
 ROUNDED_PARTS, ROUNDED_ROWS = 4, 4096
-# How many of the torch back end's temporaries are alive at once, at most, counting a sort's indices and scratch.
+# The torch back end works on a strip of a chunk at a time. On the CPU it fits the cache; a GPU needs fewer launches.
+STRIP_ELEMENTS, GPU_STRIPS = 2**20, 4
+# How many of that back end's temporaries are alive at once, at most, counting a sort's indices and scratch.
 STRIP_TEMPORARIES = 16
+# A float32 matmul sums this many terms at a time, so that a long tail of small ones is not rounded away.
+FLOAT32_DEPTH = 2048
 
 
-def workspace_bytes(schedule: Schedule, spec: Spec, store: Store, size: int, later: bool = False) -> int:
-    """A bound, when a chunk has `size` tokens, or `size` entries of the vocabulary under RECOMPUTE_BY_VOCAB.
+def forward_only(spec: Spec, store: Store, rows: int, room: int = 0) -> int:
+    """`room` is memory that is taken only later."""
+    chunk = _chunk(spec, store, rows, spec.shard.widest, kept=False)
+    return _held(spec) + max(chunk - room, _picking(spec, spec.rows))
 
-    `later`: whether a backward pass, with a workspace of its own, will make the gradients.
-    """
-    vocabulary = spec.shard.widest
-    held = spec.held_bytes + ALLOCATOR_SLACK * spec.on_gpu
-    held += vocabulary * (BIAS_COLUMNS + 2) * spec.sum_dtype.itemsize * spec.has_bias
-    held += spec.rows * (spec.score_size + spec.top_size) * HELD_PER_SCORE_ID
-    scoring = _scoring(spec, spec.rows)
-    match schedule:
-        case Schedule.FORWARD_ONLY:
-            # Gradients that are made later leave their room to this pass.
-            chunk = _chunk(spec, store, size, vocabulary, keep=False)
-            return held + max(chunk - gradient_bytes(spec) * later, scoring)
-        case Schedule.SUPPORT:
-            return held + scoring + _support(spec)
-        case Schedule.SAMPLED | Schedule.SPARSE_TOP_K:
-            return held + held_by_entries(spec) + _sparse(spec, store, size)
-        case Schedule.RECOMPUTE_BY_VOCAB:
-            # The scaled hidden states live in the memory of dX until that is written.
-            borrowed = spec.grads.hidden == spec.matrix_dtype != spec.sum_dtype and spec.trained_width == spec.width
-            scaled = _scaled_hidden(spec, 0 if borrowed else spec.rows)
-            return held + _chunk(spec, store, spec.rows, size) + scaled + _hidden_sums(spec) + _rounding(spec, size)
-    chunk, scaled = _chunk(spec, store, size, vocabulary), _scaled_hidden(spec, size)
-    early = schedule is Schedule.EARLY_HIDDEN_GRAD and spec.grads.head
-    if early or schedule is Schedule.ONE_CHUNK or (schedule is Schedule.RECOMPUTE_BY_TOKENS and size >= spec.rows):
-        # The scaled hidden states are freed before dX is made, and under EARLY_HIDDEN_GRAD the tiles' sums before dW.
-        sums = size * _tile_sums(spec, vocabulary) * early
-        freed = min(min(scaled, _hidden_gradient(spec)) + sums, gradient_bytes(spec))
-        return held + chunk + scaled - freed + _hidden_sums(spec) + _rounding(spec, rows_written_at_once(spec))
-    # The last chunk is freed before the gradients take their memory.
-    sums = _hidden_sums(spec) + _weight_sums(spec, vocabulary)
-    return held + max(chunk + scaled - gradient_bytes(spec), scoring) + sums
+
+def by_tokens(spec: Spec, store: Store, rows: int, weight_sum_dtype: torch.dtype | None, copies: int) -> int:
+    """Chunks of tokens, with that many `copies` of dW's sums. Without their dtype, one chunk writes dW."""
+    vocabulary, dtype = spec.shard.widest, weight_sum_dtype
+    if dtype is None:
+        weight = _weight_bytes(spec, vocabulary, spec.grads.weight) + _rounding(spec, rows_written_at_once(spec))
+    else:
+        weight = copies * _weight_bytes(spec, vocabulary, dtype)
+    # The check of a prediction runs beside the last chunk, which is freed before the sums are rounded.
+    working = _chunk(spec, store, rows, vocabulary) + _scaled_hidden(spec, rows) + weight + _picking(spec, spec.rows)
+    rounding = 0 if dtype in (None, spec.grads.weight) else _weight_bytes(spec, vocabulary, dtype)
+    return _held(spec) + _hidden_sums(spec) + max(working - gradient_bytes(spec), rounding)
+
+
+def by_vocab(spec: Spec, store: Store, columns: int) -> int:
+    # The scaled hidden states live in the memory of dX until that is written.
+    borrowed = spec.grads.hidden == spec.matrix_dtype != spec.sum_dtype and spec.trained_width == spec.width
+    scaled = _scaled_hidden(spec, 0 if borrowed else spec.rows)
+    return (
+        _held(spec) + _chunk(spec, store, spec.rows, columns) + scaled + _hidden_sums(spec) + _rounding(spec, columns)
+    )
+
+
+def sparse(spec: Spec, store: Store, rows: int) -> int:
+    """The chunk and the sort of the entries are both freed before the first gradient is made."""
+    itemsize = spec.sum_dtype.itemsize
+    slots = spec.slots * spec.draws + spec.picks + ("logsumexp" in spec.outputs)
+    chunk = _chunk(spec, store, rows, spec.shard.widest, kept=store is Store.LOGITS)
+    drawing = chunk + rows * _draw_scratch(spec, slots)
+    gradient = spec.rows * slots * (4 + itemsize)
+    sorting = gradient + spec.rows * slots * (SORT_BYTES + 2 * itemsize) + _picking(spec, spec.rows)
+    multiplying = 2 * gradient + _sparse_products(spec, slots)
+    if spec.tiling:
+        # dW comes first. dX needs no sorted entries, and pieces of sums only if its rows are long.
+        multiplying -= min(gradient + _pieces(spec, slots) * (slots <= PIECE), _hidden_gradient(spec))
+    entries = spec.rows * spec.slots * spec.draws * (4 + 2 * itemsize)
+    return _held(spec) + entries + max(max(drawing, sorting) - gradient_bytes(spec), multiplying)
+
+
+def support(spec: Spec) -> int:
+    ids = spec.rows * spec.support_size
+    strip = 0 if spec.tiling else strip_elements(spec, spec.rows, spec.support_size * _operand_width(spec))
+    products = _sparse_products(spec, spec.support_size) + 4 * strip * spec.sum_dtype.itemsize
+    return _held(spec) + _picking(spec, spec.rows) + ids * BYTES_PER_SUPPORT_ID + products
+
+
+def held_by_support(spec: Spec) -> int:
+    """What SUPPORT keeps alive while a second pass, over the whole vocabulary, runs beside it."""
+    return 2 * gradient_bytes(spec) + spec.rows * spec.support_size * BYTES_PER_SUPPORT_ID
 
 
 def gradient_bytes(spec: Spec) -> int:
-    weight = spec.shard.widest * spec.trained_width * spec.grads.weight.itemsize if spec.grads.weight else 0
-    return _hidden_gradient(spec) + weight
+    return _hidden_gradient(spec) + _weight_bytes(spec, spec.shard.widest, spec.grads.weight)
 
 
 def rows_written_at_once(spec: Spec) -> int:
@@ -75,47 +103,49 @@ def rows_written_at_once(spec: Spec) -> int:
     return min(cdiv(vocabulary, ROUNDED_PARTS * ROUNDED_ROWS) * ROUNDED_ROWS, vocabulary)
 
 
-def held_by_support(spec: Spec) -> int:
-    """What SUPPORT keeps alive while a second pass, over the whole vocabulary, runs beside it."""
-    return 2 * gradient_bytes(spec) + spec.rows * spec.support_size * BYTES_PER_SUPPORT_ID
+def strip_elements(spec: Spec, rows: int, columns: int) -> int:
+    """How much of that matrix the torch back end works on at a time: a whole number of its rows."""
+    strip = max(STRIP_ELEMENTS // columns, cdiv(rows, GPU_STRIPS) if spec.on_gpu else 1)
+    return min(strip, max(rows, 1)) * columns
 
 
-def held_by_entries(spec: Spec) -> int:
-    """What the sparse schedules keep from the forward pass to the backward pass."""
-    return spec.rows * spec.slots * spec.draws * (4 + 2 * spec.sum_dtype.itemsize)
+def _held(spec: Spec) -> int:
+    bias_sums = spec.shard.widest * (2 * BIAS_COLUMNS + 2) * spec.sum_dtype.itemsize * spec.has_bias
+    return spec.held_bytes + ALLOCATOR_SLACK * spec.on_gpu + bias_sums + spec.rows * spec.picks * HELD_PER_SCORE_ID
 
 
-def _chunk(spec: Spec, store: Store, rows: int, columns: int, keep: bool = True) -> int:
-    """The work on that many scores of each head, with or without keeping them for the gradient."""
+def _chunk(spec: Spec, store: Store, rows: int, columns: int, kept: bool = True) -> int:
+    """The work on that many logits of each head, with or without keeping them for the gradient."""
     if spec.teacher:
-        # The gradient takes the place of the student's scores.
-        return sum(_scores(each, store, rows, columns, keep=False) for each in (spec, spec.teacher.spec))
-    return _scores(spec, store, rows, columns, keep) + rows * spec.top_size * BYTES_PER_TOP_ID + _scoring(spec, rows)
+        # The kernel's gradient takes the place of the student's logits.
+        student = _logits(spec, store, rows, columns, kept=kept and not spec.tiling)
+        return student + _logits(spec.teacher, store, rows, columns, kept=False)
+    return _logits(spec, store, rows, columns, kept) + rows * spec.top_size * BYTES_PER_TOP_ID + _picking(spec, rows)
 
 
-def _scoring(spec: Spec, rows: int) -> int:
-    return rows * (spec.score_size + spec.top_size) * SCRATCH_PER_SCORE_ID
+def _picking(spec: Spec, rows: int) -> int:
+    return rows * spec.picks * SCRATCH_PER_SCORE_ID
 
 
-def _tile_sums(spec: Spec, columns: int) -> int:
-    """Of one row. One tile's are vectors, and so are not counted: the narrowest chunk of the vocabulary then fits the
-    budget whichever outputs turn out to have a gradient."""
-    return 12 * (cdiv(columns, spec.tiling.columns) - 1) if spec.tiling else 0
-
-
-def _scores(spec: Spec, store: Store, rows: int, columns: int, keep: bool) -> int:
+def _logits(spec: Spec, store: Store, rows: int, columns: int, kept: bool) -> int:
+    stored, gradient = spec.stored_dtype(store).itemsize, spec.matrix_dtype.itemsize
+    itemsize = stored * (kept or store is Store.EXACT_LOGITS) + gradient * (kept and stored != gradient)
+    values = rows * spec.padded(columns) * itemsize
     if spec.tiling is None:
-        strip = min(max(STRIP_ELEMENTS, columns, spec.width), rows * max(columns, spec.width))
-        upcast = (rows + min(columns, STRIP_COLUMNS)) * spec.width * (spec.dtype != spec.sum_dtype)
-        return (rows * columns + STRIP_TEMPORARIES * strip + upcast) * spec.sum_dtype.itemsize
-    tiles, stored = cdiv(columns, spec.tiling.columns), spec.stored_dtype(store).itemsize
-    # Recomputed exponentials need no sums.
-    sums = _tile_sums(spec, columns) * (columns >= spec.shard.widest or store is Store.SCORES)
+        temporaries = 2 if store is Store.EXPONENTIALS else STRIP_TEMPORARIES
+        strip = strip_elements(spec, rows, spec.padded(columns))
+        upcast = (rows + min(columns, FLOAT32_DEPTH)) * spec.width * (spec.dtype != spec.matrix_dtype)
+        return values + (temporaries * strip + upcast) * spec.sum_dtype.itemsize
+    tiles = cdiv(columns, spec.tiling.columns)
+    # Recomputed exponentials need no sums. One tile's are vectors, and so are not counted.
+    has_sums = columns >= spec.shard.widest or store is Store.LOGITS
+    sums = 4 * len(TileSums._fields) * (tiles - 1) * has_sums
     ranking = (16 if tiles <= SHORT_SORT else 48) * tiles * bool(spec.truncation or spec.top_size)
-    each = stored * (keep or store is Store.EXACT_SCORES) + spec.dtype.itemsize * (
-        keep and stored != spec.dtype.itemsize
-    )
-    return rows * (sums + ranking + tiles * spec.tiling.columns * each)
+    return values + rows * (sums + ranking)
+
+
+def _operand_width(spec: Spec) -> int:
+    return (spec.width + -spec.width % 8) * (1 + spec.split_weight)
 
 
 def _hidden_gradient(spec: Spec) -> int:
@@ -128,32 +158,18 @@ def _hidden_sums(spec: Spec) -> int:
     return copies * spec.rows * spec.width * spec.sum_dtype.itemsize
 
 
-def _weight_sums(spec: Spec, entries: int) -> int:
-    return entries * spec.trained_width * spec.sum_dtype.itemsize * bool(spec.grads.weight)
+def _weight_bytes(spec: Spec, rows: int, dtype: torch.dtype | None) -> int:
+    return rows * spec.trained_width * dtype.itemsize if dtype else 0
 
 
-def _rounding(spec: Spec, entries: int) -> int:
+def _rounding(spec: Spec, rows: int) -> int:
     """The float32 sums of a part of dW that the matmul cannot write in its own dtype."""
-    return 0 if spec.grads.weight and spec.matmul_writes(spec.grads.weight) else _weight_sums(spec, entries)
+    dtype = spec.grads.weight
+    return _weight_bytes(spec, rows, spec.sum_dtype) if dtype and not spec.matmul_writes(dtype) else 0
 
 
 def _scaled_hidden(spec: Spec, rows: int) -> int:
     return rows * spec.trained_width * spec.matrix_dtype.itemsize * bool(spec.grads.weight)
-
-
-def _sparse(spec: Spec, store: Store, rows: int) -> int:
-    """The chunk and the sort of the entries are both freed before the first gradient is made."""
-    vocabulary, itemsize = spec.shard.widest, spec.sum_dtype.itemsize
-    slots = spec.slots * spec.draws + spec.score_size + spec.top_size + spec.logsumexp
-    chunk = _chunk(spec, store, rows, vocabulary, keep=store is Store.SCORES)
-    drawing = chunk + rows * _draw_scratch(spec, slots)
-    gradient = spec.rows * slots * (4 + itemsize)
-    sorting = gradient + spec.rows * slots * (SORT_BYTES + 2 * itemsize) + _scoring(spec, spec.rows)
-    multiplying = 2 * gradient + _sparse_products(spec, slots)
-    if spec.tiling:
-        # dW comes first. dX needs no sorted entries, and pieces of sums only if its rows are long.
-        multiplying -= min(gradient + _pieces(spec, slots) * (slots <= PIECE), _hidden_gradient(spec))
-    return max(drawing - gradient_bytes(spec), sorting - gradient_bytes(spec), multiplying)
 
 
 def _draw_scratch(spec: Spec, slots: int) -> int:
@@ -170,9 +186,3 @@ def _sparse_products(spec: Spec, slots: int) -> int:
 
 def _pieces(spec: Spec, slots: int) -> int:
     return cdiv(spec.rows * slots, PIECE) * (4 * spec.width + 64)
-
-
-def _support(spec: Spec) -> int:
-    ids, width = spec.rows * spec.support_size, spec.width
-    strip = 0 if spec.tiling else min(max(STRIP_ELEMENTS, spec.support_size * width), ids * width)
-    return ids * BYTES_PER_SUPPORT_ID + _sparse_products(spec, spec.support_size) + 4 * strip * spec.sum_dtype.itemsize

@@ -1,34 +1,46 @@
-"""A call's schedule and the sizes of its chunks, within `max_workspace`."""
+"""A call's schedule and its chunks, within `max_workspace`."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum
 from typing import NamedTuple
 
 import torch
 
-from .choice import Facts, Schedule, choose_schedule
+from . import memory
+from .devices import cdiv, slices
 from .entries import MAX_SLOTS
-from .memory import held_by_entries, workspace_bytes
 from .prediction import GradPrediction
-from .spec import Spec, Store
-from .tiling import cdiv
+from .problem import Spec, Store
 
-TORCH_CHUNK_ELEMENTS = 2**26
-TRITON_CHUNK_BYTES = 7 * 2**28
-# Each chunk reads and writes all of dW's float32 sums, which shows in the time below this many rows.
-EFFICIENT_ROWS = 4096
+# What a chunk stores of one head, by default, and the most logits in one of a call that multiplies in float32.
+CHUNK_BYTES, FLOAT32_CHUNK_LOGITS = 600 * 2**20, 2**26
+# Each chunk reads and writes all of dW, which shows in the time below this many rows.
+EFFICIENT_ROWS = 2048
+# Under a budget, chunks of fewer rows than this take longer than computing the logits again.
+FEWEST_ROWS = 512
+# Each addition to a bf16 dW rounds it. Up to this many leave about a third of the error of full bf16 logits.
+MOST_ADDITIONS = 16
+# A chunk may grow to this many times its default size, to hold a sequence that the loss needs whole.
+MOST_GROWTH = 3
 # Wider chunks of the vocabulary are hardly faster.
 AMPLE_COLUMNS = 16384
-# Two heads' scores. They take more, so that a chunk's matmuls stay efficient.
-TEACHER_CHUNK_BYTES = 9 * 2**28
 # A chunk that is only drawn from has enough work to hide its launches at this many bytes, and at least this many rows,
-# or more under truncation. From AMPLE_ROWS on, its reading of the whole weight no longer shows in the time.
-SPARSE_CHUNK_BYTES, SPARSE_ROWS, SPARSE_TRUNCATED_ROWS, AMPLE_ROWS = 2**28, 1152, 1536, 2048
+# or more under truncation. From EFFICIENT_ROWS on, its reading of the whole weight no longer shows in the time.
+SPARSE_CHUNK_BYTES, SPARSE_ROWS, SPARSE_TRUNCATED_ROWS = 2**28, 1152, 1536
 # An entry of a sparse product takes about as long as this many of a dense one.
 SPARSE_COST = 128
-MAX_ENTRIES = 2**31 - 1
+MAX_ENTRIES, MAX_CHUNK_ROWS = 2**31 - 1, 2**16
 # Under a budget, the sizes of chunks are multiples of this.
 STEP = 128
+
+
+class Schedule(Enum):
+    FORWARD_ONLY = "the logits' matmul alone"
+    DENSE = "form dX and dW from each chunk while it is at hand"
+    RECOMPUTE = "compute the logits again in the backward pass"
+    SPARSE = "keep a few entries of each row, and form dX and dW by sparse products"
+    SUPPORT = "products with only the weight's rows in support_ids"
 
 
 class Plan(NamedTuple):
@@ -36,79 +48,165 @@ class Plan(NamedTuple):
     schedule: Schedule
     reason: str
     store: Store
-    size: int  # the most tokens in one of the schedule's chunks, or entries of the vocabulary
-    chunks: Sequence[slice] = ()  # the rows that the forward pass keeps or differentiates
-    forward_only: Sequence[slice] = ()  # the other rows
+    size: int  # the most rows in a chunk, or columns if `by_vocab`
+    chunks: Sequence[slice] = ()  # the rows that the schedule works on
+    forward_only: Sequence[slice] = ()  # the rows after those
+    other_grads: frozenset[str] = frozenset()  # the outputs, besides the log-probs, that may have a gradient
+    weight_sum_dtype: torch.dtype | None = None  # what the chunks' parts of dW are added up in
+    only_logps: bool = False  # whether each chunk is differentiated before the log-probs' gradient is known
+    unfinished: frozenset[int] = frozenset()  # the first rows of the chunks that end inside a sequence
+    by_vocab: bool = False  # whether the logits are computed again in chunks of the vocabulary
 
     @property
     def workspace(self) -> int:
-        return workspace_bytes(self.schedule, self.spec, self.store, self.size)
+        """A bound on the peak memory, less the gradients that are returned and vectors of one entry a row."""
+        spec, store, size = self.spec, self.store, self.size
+        match self.schedule:
+            case Schedule.FORWARD_ONLY:
+                return memory.forward_only(spec, store, size)
+            case Schedule.SUPPORT:
+                return memory.support(spec)
+            case Schedule.SPARSE:
+                return memory.sparse(spec, store, size)
+        if self.by_vocab:
+            return memory.by_vocab(spec, store, size)
+        return memory.by_tokens(spec, store, size, self.weight_sum_dtype, copies=1 + bool(self.unfinished))
 
     @property
-    def backward_spec(self) -> Spec:
-        """What a backward pass that computes the logits again goes by."""
-        spec = self.spec.with_known_top()
-        return spec.beside(held_by_entries(spec)) if self.schedule is Schedule.SPARSE_TOP_K else spec
+    def fits(self) -> bool:
+        return _fits(self.spec, lambda: self.workspace)
 
 
 def plan_call(spec: Spec, prediction: GradPrediction) -> Plan:
-    """`check_limits` has accepted `spec`."""
-    sampled = spec.options.grad_samples is not None
-    store, active = spec.store(prediction.other_grads), spec.rows - (0 if sampled else prediction.zero_grad_rows)
-    default = default_chunk_rows(spec, store)
-    most = max(min(default, spec.rows), 1)
-    size = _largest(Schedule.PREDICTED, spec, store, most)
-    predicted = _chunks_at(prediction.cuts or range(spec.rows + 1), active, size) if prediction.predict else []
-    # ONE_CHUNK waits for the real gradient, and so keeps the rows that are expected to have none too.
-    kept = spec.rows if prediction.other_grads else active
-    one_chunk = kept <= default or (bool(predicted) and _joins(spec, store, prediction, kept, default))
-    one_chunk = one_chunk and _fits(Schedule.ONE_CHUNK, spec, store, kept)
-    facts = Facts(
-        support=spec.support_size > 0,
-        gradient=any(spec.grads) and active > 0,
-        sampled=sampled,
-        few_kept="full_logps" not in prediction.other_grads and _top_k_is_sparse(spec, store),
-        frozen_head=not spec.grads.head,
-        other_grads=bool(prediction.other_grads),
-        predictable=prediction.predict is not None,
-        one_chunk=one_chunk,
-        room_for_sums=size > 0,
-        sequences_fit=bool(predicted),
-    )
-    schedule, reason = choose_schedule(facts)
-    recomputation = None
-    if schedule is Schedule.RECOMPUTE_BY_VOCAB:
-        # The device idles while a call is planned, so this fact is found only when it matters.
-        recomputation = plan_recomputation(spec.with_known_top(), prediction.other_grads)
-        schedule, reason = choose_schedule(facts._replace(vocab_chunks=recomputation.schedule is schedule))
-    forward_size = _largest(Schedule.FORWARD_ONLY, spec, store, most, later=recomputation is not None)
-    match schedule:
-        case Schedule.SUPPORT:
-            return Plan(spec, schedule, reason, store, spec.rows)
-        case Schedule.SAMPLED | Schedule.SPARSE_TOP_K:
-            size = _largest(schedule, spec, store, _sparse_chunk_rows(spec, store))
-            return Plan(spec, schedule, reason, store, size, even_chunks(0, spec.rows, size))
-        case Schedule.ONE_CHUNK | Schedule.EARLY_HIDDEN_GRAD:
-            size = kept if one_chunk else size
-            chunks = even_chunks(0, kept, size)
-        case Schedule.PREDICTED:
-            chunks = predicted
-        case _:
-            chunks, size = [], recomputation.size if recomputation else forward_size
-    forward_only = even_chunks(chunks[-1].stop if chunks else 0, spec.rows, forward_size)
-    return Plan(spec, schedule, reason, store, size, chunks, forward_only)
+    """The schedule with the fewest matmuls that the call allows. `check_limits` has accepted `spec`."""
+    other_grads, sampled = prediction.other_grads, spec.options.grad_samples is not None
+    store = spec.store(other_grads)
+    rows_with_grad = spec.rows if sampled else spec.rows - prediction.zero_grad_rows
+    if spec.support_size:
+        return Plan(spec, Schedule.SUPPORT, "support_ids is given", store, spec.rows)
+    if not any(spec.grads) or not rows_with_grad:
+        size = _forward_rows(spec, store, gradients_later=False)
+        plan = Plan(spec, Schedule.FORWARD_ONLY, "nothing needs a gradient", store, size)
+        return plan._replace(forward_only=slices(0, spec.rows, size), other_grads=other_grads)
+    if sampled or ("full_logps" not in other_grads and _top_k_is_sparse(spec, store)):
+        reason = "grad_samples is set" if sampled else "only the top k entries have a gradient"
+        size = _largest(spec, _sparse_chunk_rows(spec, store), lambda size: memory.sparse(spec, store, size))
+        return Plan(spec, Schedule.SPARSE, reason, store, size, slices(0, spec.rows, size))
+
+    reason = "the loss's gradient is not known until the backward pass"
+    if prediction.predict:
+        reason = "the loss needs whole sequences, and one is too long for a chunk"
+    for plan in _dense_plans(spec, store, prediction, rows_with_grad):
+        if not plan.fits:
+            reason = "max_workspace has no room for chunks that are worth keeping"
+        elif rows_with_grad == spec.rows:
+            return plan
+        else:
+            size = _forward_rows(spec, store, gradients_later=True)
+            return plan._replace(forward_only=slices(rows_with_grad, spec.rows, size))
+    return recomputing_plan(spec, other_grads, reason)
 
 
-def plan_recomputation(spec: Spec, other_grads: frozenset[str]) -> Plan:
-    """How a backward pass computes the logits again, whether that was planned or not."""
+def recomputing_plan(spec: Spec, other_grads: frozenset[str], reason: str) -> Plan:
+    """Its chunks are those of the forward pass. Its size and its workspace are those of the backward pass."""
+    store = spec.store(other_grads)
+    forward_only = slices(0, spec.rows, _forward_rows(spec, store, gradients_later=True))
+    plan = plan_recomputation(spec.with_known_top(), other_grads, spec.rows)
+    return plan._replace(spec=spec, reason=reason, store=store, chunks=(), forward_only=forward_only)
+
+
+def _dense_plans(spec: Spec, store: Store, prediction: GradPrediction, rows: int) -> Iterator[Plan]:
+    """The ways to differentiate the first `rows` without computing their logits again, best first."""
+    default, only_logps = default_chunk_rows(spec, store), not prediction.other_grads
+    dense = Plan(spec, Schedule.DENSE, "the tokens fit in one chunk", store, rows, other_grads=prediction.other_grads)
+    if rows <= default:
+        yield dense._replace(chunks=[slice(0, rows)], only_logps=only_logps and prediction.predict is not None)
+    if only_logps and not spec.grads.head:
+        dense, cuts = dense._replace(reason="the head is frozen", only_logps=True), None
+    elif prediction.predict:
+        dense = dense._replace(reason="the loss gives each chunk's gradient", only_logps=only_logps)
+        cuts = prediction.cuts
+    else:
+        return
+
+    sizes = _chunk_sizes(spec, default, rows, cuts)
+    longest = 1 if cuts is None else _longest_sequence(cuts, rows)
+    may_split = only_logps and prediction.predict_unscaled is not None
+    whole = None
+    if sizes[0] < longest <= MOST_GROWTH * default and spec.options.chunk_size is None:
+        whole = _with_chunks(dense, rows, max(longest, min(2 * default, cdiv(rows, MOST_ADDITIONS))), cuts)
+    for size in sizes:
+        if longest <= size or may_split:
+            plan = _with_chunks(dense, rows, size, cuts)
+            if whole and whole.workspace <= plan.workspace:
+                yield whole
+            yield plan
+    if whole:
+        yield whole
+
+
+def _chunk_sizes(spec: Spec, default: int, rows: int, cuts: Sequence[int] | None) -> list[int]:
+    """The best size, and then the smaller ones that a budget may call for."""
+    size = default
+    may_grow = spec.options.chunk_size is None and spec.grads.weight and spec.matrix_dtype.itemsize == 2
+    if may_grow and (spec.matrix_dtype == torch.float16 or not _adds_in_place(*_cut(rows, default, cuts))):
+        # Twice the rows either need no float32 sums of dW, or hide the traffic on them.
+        size = min(2 * default, MAX_CHUNK_ROWS)
+    size = min(size, rows)
+    smaller = range(FEWEST_ROWS, size, STEP) if spec.options.max_workspace else ()
+    return [size, *reversed(smaller)]
+
+
+def _with_chunks(plan: Plan, rows: int, size: int, cuts: Sequence[int] | None) -> Plan:
+    spec, (chunks, unfinished) = plan.spec, _cut(rows, size, cuts)
+    dtype = spec.grads.weight
+    if len(chunks) == 1:
+        dtype = None
+    elif dtype and not (spec.matmul_writes(dtype) and _adds_in_place(chunks, unfinished)):
+        dtype = spec.sum_dtype
+    return plan._replace(size=size, chunks=chunks, unfinished=unfinished, weight_sum_dtype=dtype)
+
+
+def _adds_in_place(chunks: Sequence[slice], unfinished: frozenset[int]) -> bool:
+    return len(chunks) + bool(unfinished) <= MOST_ADDITIONS
+
+
+def _cut(rows: int, size: int, cuts: Sequence[int] | None) -> tuple[list[slice], frozenset[int]]:
+    """The fewest chunks of at most `size` rows that end at `cuts`, and the starts of those that cannot."""
+    if cuts is None:
+        return slices(0, rows, size), frozenset()
+    chunks, unfinished, start = [], set(), 0
+    while start < rows:
+        stop = cuts[bisect_right(cuts, min(start + size, rows)) - 1]
+        if stop <= start:
+            stop = start + size
+            unfinished.add(start)
+        chunks.append(slice(start, stop))
+        start = stop
+    return chunks, frozenset(unfinished)
+
+
+def _longest_sequence(cuts: Sequence[int], rows: int) -> int:
+    if isinstance(cuts, range):
+        return cuts.step
+    return max(cuts[place + 1] - cuts[place] for place in range(len(cuts) - 1) if cuts[place] < rows)
+
+
+def plan_recomputation(spec: Spec, other_grads: frozenset[str], rows: int) -> Plan:
+    """How a backward pass computes the logits of that many rows again, whether that was planned or not."""
     store = spec.store(other_grads)
     default = default_chunk_rows(spec, store)
-    rows = _largest(Schedule.RECOMPUTE_BY_TOKENS, spec, store, max(min(default, spec.rows), 1))
-    columns = _largest(Schedule.RECOMPUTE_BY_VOCAB, spec, store, _default_columns(spec, default))
-    # The torch back end's scores depend on the matmul's shape. A chunk of tokens finds its softmax anew, to fit them.
-    if not columns or (rows and spec.tiling is None and spec.shard.group is None):
-        return Plan(spec, Schedule.RECOMPUTE_BY_TOKENS, "", store, rows)
-    return Plan(spec, Schedule.RECOMPUTE_BY_VOCAB, "", store, columns)
+    plan = Plan(spec, Schedule.RECOMPUTE, "", store, 0, other_grads=other_grads)
+    vocab_store = store if spec.tiling else Store.EXACT_LOGITS
+    columns = _default_columns(spec, default)
+    columns = columns and _largest(spec, columns, lambda size: memory.by_vocab(spec, vocab_store, size))
+    # The torch back end's logits depend on the matmul's shape. A chunk of tokens finds its softmax anew, to fit them.
+    if not columns or (spec.tiling is None and spec.shard.group is None):
+        sizes = _chunk_sizes(spec, default, rows, None)
+        for size in (*sizes, *reversed(range(STEP, sizes[-1], STEP))):
+            if (by_tokens := _with_chunks(plan, rows, size, None)).fits:
+                return by_tokens
+    return plan._replace(store=vocab_store, size=columns, by_vocab=True)
 
 
 def check_limits(*passes: Spec, parts: int = 1) -> None:
@@ -129,20 +227,25 @@ def check_limits(*passes: Spec, parts: int = 1) -> None:
 def default_chunk_rows(spec: Spec, store: Store) -> int:
     if spec.options.chunk_size is not None:
         return int(spec.options.chunk_size)
-    if spec.tiling is None:
-        return max(TORCH_CHUNK_ELEMENTS // spec.shard.widest, 1)
-    if spec.teacher:
-        rows = max(TEACHER_CHUNK_BYTES // (8 * spec.shard.widest), min(spec.width, AMPLE_ROWS - STEP), STEP)
-        return min(rows - rows % STEP, 2**16)
+    if spec.tiling is None and spec.matrix_dtype.itemsize > 2:
+        return max(FLOAT32_CHUNK_LOGITS // spec.shard.widest, 1)
     itemsize = spec.stored_dtype(store).itemsize
-    # A chunk may outgrow TRITON_CHUNK_BYTES as far as dW's float32 sums do.
-    efficient = min(EFFICIENT_ROWS, 4 * spec.width // itemsize)
-    rows = max(TRITON_CHUNK_BYTES // (spec.shard.widest * itemsize), efficient, 128)
-    return min(1 << rows.bit_length() - 1, 2**16)
+    # A chunk may outgrow CHUNK_BYTES as far as a 16-bit dW does.
+    efficient = min(EFFICIENT_ROWS, 2 * spec.width // itemsize)
+    rows = max(CHUNK_BYTES // (spec.shard.widest * itemsize), efficient, STEP)
+    # So that the tiles of dX's matmul fill the card evenly.
+    multiple = 1024 if rows >= 1024 else STEP
+    return min(rows - rows % multiple, MAX_CHUNK_ROWS)
 
 
-def even_chunks(start: int, stop: int, size: int) -> list[slice]:
-    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
+def _forward_rows(spec: Spec, store: Store, gradients_later: bool) -> int:
+    """The size of the chunks that are not differentiated. The kernels store nothing of those, unless to rank them."""
+    size = default_chunk_rows(spec, store)
+    if spec.tiling and store is not Store.EXACT_LOGITS and spec.options.chunk_size is None:
+        size = min(2 * size, MAX_CHUNK_ROWS)
+    # Gradients that are made later leave their room to this pass.
+    room = memory.gradient_bytes(spec) * gradients_later
+    return _largest(spec, max(min(size, spec.rows), 1), lambda size: memory.forward_only(spec, store, size, room))
 
 
 def _sparse_chunk_rows(spec: Spec, store: Store) -> int:
@@ -150,86 +253,67 @@ def _sparse_chunk_rows(spec: Spec, store: Store) -> int:
         return max(min(default_chunk_rows(spec, store), spec.rows), 1)
     itemsize = spec.stored_dtype(store).itemsize
     # A chunk is freed before dW is made, so one of the size of a 16-bit dW adds nothing to the peak.
-    free, fewest = (
-        min(2 * spec.width // itemsize, AMPLE_ROWS),
-        SPARSE_TRUNCATED_ROWS if spec.truncation else SPARSE_ROWS,
-    )
+    free = min(2 * spec.width // itemsize, EFFICIENT_ROWS)
+    fewest = SPARSE_TRUNCATED_ROWS if spec.truncation else SPARSE_ROWS
     rows = max(free, fewest, SPARSE_CHUNK_BYTES // (spec.shard.widest * itemsize))
-    return max(min(rows - rows % STEP, 2**16, spec.rows), 1)
+    return max(min(rows - rows % STEP, MAX_CHUNK_ROWS, spec.rows), 1)
 
 
 def _entries(spec: Spec) -> int:
-    return spec.rows * (spec.slots * spec.draws + spec.score_size + spec.top_size + 1)
+    return spec.rows * (spec.slots * spec.draws + spec.picks + 1)
 
 
 def _top_k_is_sparse(spec: Spec, store: Store) -> bool:
-    if not spec.may_wait:
+    if not spec.may_wait or not spec.slots:
         return False
-    if not 0 < spec.slots <= min(spec.shard.widest // SPARSE_COST, MAX_SLOTS) or _entries(spec) > MAX_ENTRIES:
+    if spec.slots > min(spec.shard.widest // SPARSE_COST, MAX_SLOTS) or _entries(spec) > MAX_ENTRIES:
         return False
-    # A row with too many ties is recomputed while the entries are alive.
-    budget, fewest = spec.options.max_workspace, min(_sparse_chunk_rows(spec, store), STEP)
-    fits = _fits(Schedule.SPARSE_TOP_K, spec, store, fewest)
-    return fits and (budget is None or _least_workspace(spec.beside(held_by_entries(spec))) <= budget)
-
-
-def _joins(spec: Spec, store: Store, prediction: GradPrediction, rows: int, default: int) -> bool:
-    """One chunk needs no float32 sums of dW, so two run as one if that takes no more memory than running them apart."""
-    unasked = spec.options.chunk_size is None and spec.options.max_workspace is None
-    if spec.teacher or rows > 2 * default or not (unasked and spec.grads.weight == spec.matrix_dtype == torch.bfloat16):
-        return False
-    joined, _ = choose_schedule(Facts(one_chunk=True, predictable=True, other_grads=bool(prediction.other_grads)))
-    return workspace_bytes(joined, spec, store, rows) <= workspace_bytes(Schedule.PREDICTED, spec, store, default)
+    fewest = min(_sparse_chunk_rows(spec, store), STEP)
+    # A row with too many ties is recomputed.
+    return _fits(spec, lambda: max(memory.sparse(spec, store, fewest), _least_workspace(spec)))
 
 
 def _default_columns(spec: Spec, chunk_rows: int) -> int:
-    """As many scores as a chunk of tokens has. Each reads and writes all of dX, so none is narrower than 2 H."""
+    """Each chunk of the vocabulary reads and writes all of dX, so none is narrower than 2 H."""
     if spec.truncation:
         # A cutoff needs its whole row.
         return 0
-    columns = max(cdiv(chunk_rows * spec.shard.widest, max(spec.rows, 1)), min(2 * spec.width, AMPLE_COLUMNS))
-    # Without a budget, a longer call must not take less than one that keeps its only chunk: users size by the longest.
+    # With the scaled hidden states it takes what a chunk of tokens does, so a longer call takes no less than a shorter.
+    columns = cdiv(chunk_rows * (spec.shard.widest + spec.width), max(spec.rows, 1)) - spec.width
+    columns = max(columns, min(2 * spec.width, AMPLE_COLUMNS))
     columns = min(columns, AMPLE_COLUMNS if spec.options.max_workspace else spec.shard.widest)
     return cdiv(columns, STEP) * STEP if columns > STEP else columns
 
 
 def _least_workspace(spec: Spec) -> int:
-    store = spec.store(frozenset())
     if spec.support_size:
-        return workspace_bytes(Schedule.SUPPORT, spec, store, spec.rows)
+        return memory.support(spec)
+    store = spec.store(frozenset())
     rows = max(min(default_chunk_rows(spec, store), spec.rows, STEP), 1)
-    least = workspace_bytes(Schedule.FORWARD_ONLY, spec, store, rows)
+    # The backward pass may bring an entropy gradient that nobody declared.
+    stores = {store, spec.store(frozenset({"entropy"}))}
+    forward = max(memory.forward_only(spec, store, rows) for store in stores)
     if not any(spec.grads):
-        return least
+        return forward
     if spec.options.grad_samples:
-        return max(least, workspace_bytes(Schedule.SAMPLED, spec, store, rows))
-    store = (spec := spec.with_known_top()).store(frozenset())
+        return max(forward, memory.sparse(spec, store, rows))
+    spec = spec.with_known_top()
+    store = spec.store(frozenset({"entropy"}))
     default = default_chunk_rows(spec, store)
-    rows, columns = max(min(default, spec.rows, STEP), 1), min(_default_columns(spec, default), STEP)
-    backward = [(Schedule.RECOMPUTE_BY_TOKENS, rows), (Schedule.RECOMPUTE_BY_VOCAB, columns)]
-    return max(least, min(workspace_bytes(schedule, spec, store, size) for schedule, size in backward if size))
+    size = max(min(default, spec.rows, STEP), 1)
+    backward = _with_chunks(Plan(spec, Schedule.RECOMPUTE, "", store, size), spec.rows, size, None).workspace
+    if columns := min(_default_columns(spec, default), STEP):
+        backward = min(backward, memory.by_vocab(spec, store, columns))
+    return max(forward, backward)
 
 
-def _fits(schedule: Schedule, spec: Spec, store: Store, size: int, later: bool = False) -> bool:
-    budget = spec.options.max_workspace
-    return budget is None or workspace_bytes(schedule, spec, store, size, later) <= budget
+def _fits(spec: Spec, workspace: Callable[[], int]) -> bool:
+    return spec.options.max_workspace is None or workspace() <= spec.options.max_workspace
 
 
-def _largest(schedule: Schedule, spec: Spec, store: Store, most: int, later: bool = False) -> int:
-    """The largest size up to `most` that fits the budget, or 0."""
-    if _fits(schedule, spec, store, most, later):
+def _largest(spec: Spec, most: int, workspace: Callable[[int], int]) -> int:
+    """The largest size up to `most` whose workspace fits the budget, or 0."""
+    if spec.options.max_workspace is None:
         return most
-    sizes = reversed(range(STEP, most, STEP))
-    return next((size for size in sizes if _fits(schedule, spec, store, size, later)), 0)
-
-
-def _chunks_at(cuts: Sequence[int], count: int, size: int) -> list[slice]:
-    """The fewest chunks of at most `size` of the first `count` rows that end at sorted `cuts`, or none at all."""
-    chunks, start = [], 0
-    while start < count:
-        stop = cuts[bisect_right(cuts, min(start + size, count)) - 1]
-        if stop == start:
-            return []
-        chunks.append(slice(start, stop))
-        start = stop
-    return chunks
+    sizes = most, *reversed(range(STEP, most, STEP))
+    return next((size for size in sizes if workspace(size) <= spec.options.max_workspace), 0)

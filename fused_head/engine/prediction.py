@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..utils.tuples import map_tensors
-from .softmax import Stats
+from .stats import Stats
 
 # The relative error that a prediction may leave, in units of the machine epsilon of the per-token gradients.
 TOLERANCE = 16
@@ -37,13 +38,16 @@ class GradPrediction:
 
     predict: from a chunk and its statistics to their gradients, up to one factor for the whole call. The statistics
         may lack the divergence.
-    cuts: the sorted rows, from 0 to n, at which a chunk may end; None for anywhere.
+    predict_unscaled: the same for a part of one sequence, up to one factor for that sequence. With it, a chunk may end
+        inside a sequence that `predict` needs whole.
+    cuts: the sorted rows, from 0 to n, at which what `predict` gets may end; None for anywhere.
     other_grads: the outputs besides the log-probs that may have a gradient.
     zero_grad_rows: how many rows, at the end, will have no gradient at all. It needs `predict`.
     warning: what is given when the prediction fails.
     """
 
     predict: Callable[[slice, Stats], Stats] | None = None
+    predict_unscaled: Callable[[slice, Stats], Stats] | None = None
     cuts: Sequence[int] | None = None
     other_grads: frozenset[str] = frozenset()
     zero_grad_rows: int = 0
@@ -53,44 +57,62 @@ class GradPrediction:
         """As a second, untruncated pass sees it: that pass's log-probs are the loss's `full_logps`."""
         if (predict := self.predict) is None:
             return GradPrediction()
-        # The second pass keeps this function, which so must not keep the first one's graph.
         known = map_tensors(Tensor.detach, truncated)
 
         def predict_full(chunk: slice, full: Stats) -> Stats:
-            found = predict(chunk, known.at(chunk)._replace(full_logps=full.logps)).full_logps
-            return Stats(torch.zeros_like(full.logps) if found is None else found)
+            gradient = predict(chunk, known.at(chunk)._replace(full_logps=full.logps)).full_logps
+            return Stats(torch.zeros_like(full.logps) if gradient is None else gradient)
 
         return GradPrediction(predict=predict_full, cuts=self.cuts, warning=self.warning)
 
 
-class Comparison:
-    """The gradients that arrived beside their prediction. `scale` best takes the one to the other."""
+def joined_predictions(chunks: Sequence[Stats]) -> Stats:
+    """An output may have a gradient in only some of the chunks."""
 
-    def __init__(self, chunks: Sequence[Stats], arrived: Stats) -> None:
-        """Past the last of `chunks`, the prediction is 0."""
-        like, limits = arrived.logps, torch.finfo(arrived.logps.dtype)
-        lengths = [len(chunk.logps) for chunk in chunks]
-        lengths.append(len(like) - sum(lengths))
-        columns: tuple[list[Tensor], list[Tensor]] = [], []
-        for *parts, actual in zip(*chunks, arrived, strict=True):
-            if (example := next((each for each in (actual, *parts) if each is not None), None)) is None:
+    def joined(parts: Sequence[Tensor | None]) -> Tensor | None:
+        if (example := next((part for part in parts if part is not None), None)) is None:
+            return None
+        filled = [
+            example.new_zeros(len(chunk.logps), *example.shape[1:]) if part is None else part
+            for chunk, part in zip(chunks, parts, strict=True)
+        ]
+        return torch.cat(filled)
+
+    return chunks[0] if len(chunks) == 1 else Stats._make(map(joined, zip(*chunks, strict=True)))
+
+
+def fitted_factor(predicted: Tensor, actual: Tensor) -> Tensor:
+    """The factor that best takes one to the other, by least squares, but without squares that would underflow."""
+    tiny = torch.finfo(predicted.dtype).tiny
+    weights = predicted / predicted.abs().max().clamp(min=tiny)
+    return (weights * actual).sum() / (weights * predicted).sum().clamp(min=tiny)
+
+
+class Comparison:
+    """The gradients that arrived beside their prediction. `factor` best takes the one to the other.
+
+    `predicted` covers the first rows. The rows of `unchecked` needed no prediction, and that of all others is 0.
+    """
+
+    def __init__(self, predicted: Stats, arrived: Stats, unchecked: slice) -> None:
+        count, limits = len(arrived.logps), torch.finfo(arrived.logps.dtype)
+        expected_columns, actual_columns = [], []
+        for expected, actual in zip(predicted, arrived, strict=True):
+            if (example := actual if expected is None else expected) is None:
                 continue
-            zeros = like.new_zeros(len(like), *example.shape[1:])
-            filled = [
-                zeros[:size] if part is None else part for part, size in zip([*parts, None], lengths, strict=True)
-            ]
-            columns[0].append(torch.cat(filled))
-            columns[1].append(zeros if actual is None else actual)
+            zeros = example.new_zeros(count, *example.shape[1:])
+            expected_columns.append(zeros if expected is None else torch.cat([expected, zeros[len(expected) :]]))
+            actual_columns.append(zeros if actual is None else actual)
         # A row for each output, or for each column of one, with the log-probs first.
-        predicted, actual = torch.column_stack(columns[0] + columns[1]).T.double().chunk(2)
-        # Least squares, without the squares of small gradients, which underflow.
-        weights = predicted / predicted.abs().max().clamp(min=limits.tiny)
-        self.scale = ((weights * actual).sum() / (weights * predicted).sum().clamp(min=limits.tiny)).to(like.dtype)
+        expected, actual = torch.column_stack(expected_columns + actual_columns).T.double().chunk(2)
+        self.factor = fitted_factor(expected, actual)
         self._tolerance, self._size = TOLERANCE * limits.eps, actual.abs()
-        self._excess = (actual - self.scale * predicted).abs().sub_(self._size, alpha=self._tolerance).sub_(limits.tiny)
+        errors = torch.addcmul(actual, expected, self.factor, value=-1).abs_()
+        self._excess = errors.sub_(self._size, alpha=self._tolerance).sub_(limits.tiny)
+        self._excess[:, unchecked] = 0
 
     def every_row_agrees(self) -> Tensor:
-        """Whether each gradient that arrived is within the tolerance of `scale` times its prediction."""
+        """Whether each gradient that arrived is within the tolerance of `factor` times its prediction."""
         return (self._excess <= 0).all()
 
     def excess_is_negligible(self, norms: Tensor) -> Tensor:
@@ -103,3 +125,17 @@ class Comparison:
         largest = whole.amax(1, keepdim=True).clamp(min=torch.finfo(whole.dtype).tiny)
         excess = (self._excess[0].clamp(min=0) * norms / largest).sum(1)
         return (excess <= self._tolerance * (whole / largest).norm(dim=1)).all() & (self._excess[1:] <= 0).all()
+
+
+def read_later(values: Tensor) -> Callable[[], Any]:
+    """A way to read `values` as Python's that does not wait for what is launched in the meantime."""
+    if not values.is_cuda:
+        return values.tolist
+    copy = values.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(values.device).record_event()
+
+    def read() -> Any:
+        copied.synchronize()
+        return copy.tolist()
+
+    return read

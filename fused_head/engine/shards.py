@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..utils.ranks import stacked
 from .head import Head
-from .softmax import Softmax
+from .stats import Softmax, TileSums
 
 
 class Shard(NamedTuple):
@@ -55,12 +55,16 @@ class Shard(NamedTuple):
         """The whole vocabulary's softmax, from each rank's."""
         if self.group is None:
             return own
-        sums = torch.stack([own.base, own.peak, own.rest, own.moment])
-        bases, peaks, rests, moments = stacked(sums, self.group).unbind(1)
-        base = bases.amax(0)
+        table = torch.stack([own.base, *(getattr(own, name) for name in TileSums._fields)])
+        bases, *fields = stacked(table, self.group).unbind(1)
+        ranks, base = TileSums(*fields), bases.amax(0)
         drop = (multiplier * (bases - base)).clamp(min=-1e4)
-        rest, moment = (drop.exp() * torch.stack([rests, moments + drop * rests])).sum(1)
-        return Softmax.from_sums(own.target, base, peaks.amax(0), rest, moment, multiplier)
+        sums = TileSums(
+            maximum=ranks.maximum.amax(0),
+            rest=(drop.exp() * ranks.rest).sum(0),
+            moment=(drop.exp() * (ranks.moment + drop * ranks.rest)).sum(0),
+        )
+        return Softmax.from_sums(multiplier, own.target, base, sums)
 
 
 def _checksum(value: object) -> int:

@@ -1,6 +1,6 @@
 """A call's arguments, checked and flattened."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ..engine import EngineOptions, GradPrediction, Problem, Result, Shard, prepare_problem, run
+from ..engine import EngineOptions, GradPrediction, Problem, Shard, Stats, prepare_problem, run
 from ..utils.checks import check_integers, check_number, check_tensor
 from ..utils.tracing import has_fixed_shapes, untraceable
 from ..utils.tuples import map_tensors
@@ -28,7 +28,8 @@ class Batch:
     looped: `hidden` has a leading axis of loops. A token's loops become adjacent rows.
     skip_zero_advantages: sequences without any advantage go last, where the engine can skip their gradient.
     fractional_mask: `mask` may weigh tokens.
-    top_logps, logsumexp: further outputs, as in `token_stats`.
+    top_logps: as in `token_stats`.
+    outputs: the fields of `Stats` that the engine computes only on request.
     score_name: the argument that holds the ids to be scored.
     """
 
@@ -42,7 +43,7 @@ class Batch:
         skip_zero_advantages: bool = False,
         fractional_mask: bool = False,
         top_logps: int | None = None,
-        logsumexp: bool = False,
+        outputs: Collection[str] = (),
         score_name: str = "score_ids",
     ) -> None:
         if not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
@@ -89,7 +90,7 @@ class Batch:
             support_ids=support_ids,
             score_ids=score_ids,
             top_size=int(top_logps or 0),
-            logsumexp=logsumexp,
+            outputs=outputs,
             options=options,
             shard=shard,
             copied_bytes=copies * hidden.numel() * hidden.element_size(),
@@ -99,14 +100,14 @@ class Batch:
 
     def run(
         self, problem: Problem, prediction: GradPrediction, full_logps: bool = False, full_logps_grad: bool = True
-    ) -> Result:
+    ) -> Stats:
         """`engine.run`, for `problem` or one made from it."""
-        if not isinstance(self.layout, FixedLayout):
+        if not isinstance(layout := self.layout, FixedLayout):
             return run(problem, prediction, full_logps, full_logps_grad)
         # The check of a prediction would have to be read.
         problem = Problem(problem.inputs, replace(problem.spec, may_wait=False))
-        result = run(problem, GradPrediction(other_grads=prediction.other_grads))
-        return Result(map_tensors(self.layout.checked, result.stats), result.picked_ids, result.teacher_entropy)
+        stats = run(problem, GradPrediction(other_grads=prediction.other_grads))
+        return map_tensors(lambda values: layout.checked(values) if values.is_floating_point() else values, stats)
 
     def flat(self, values: Tensor | None, dtype: torch.dtype) -> Tensor | None:
         """A checked argument as a constant for each row. Losses ask for it once the first matmul is running."""

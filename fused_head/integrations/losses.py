@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..distillation_loss import DistillationLoss
-from ..engine import Result, WarnOnce
+from ..engine import Stats, WarnOnce
 from ..inputs import Arguments, Batch, Layout, Sequences
 from ..losses.config import LossConfig
 from ..losses.evaluation import BatchLoss
@@ -90,6 +90,12 @@ class LigerLoss(FrameworkLoss):
     _config_class = _LigerConfig
 
 
+class _WithTop1(_AnyBounds):
+    @property
+    def outputs(self) -> list[str]:
+        return [*super().outputs, "is_top1"]
+
+
 class ExpectedLoss(FrameworkLoss):
     """For a trainer that takes the loss itself, from the `TokenStats` that this returns.
 
@@ -97,17 +103,19 @@ class ExpectedLoss(FrameworkLoss):
     `warning` says so.
     """
 
+    _config_class = _WithTop1
+
     def __init__(self, loss_type: Any, warning: WarnOnce, **options: Any) -> None:
         super().__init__(loss_type, **options)
         self._warning = warning
 
-    def _output(self, loss: BatchLoss, result: Result) -> TokenStats:
-        stats, unflatten = result.stats, loss.batch.layout.unflatten
-        assert stats.entropy is not None
-        return TokenStats(unflatten(stats.logps), unflatten(stats.entropy), None, is_top1=unflatten(result.is_top1()))
+    def _output(self, loss: BatchLoss, stats: Stats) -> TokenStats:
+        unflatten = loss.batch.layout.unflatten
+        assert stats.entropy is not None and stats.is_top1 is not None
+        return TokenStats(unflatten(stats.logps), unflatten(stats.entropy), None, is_top1=unflatten(stats.is_top1))
 
 
-class _Float64Config(_AnyBounds):
+class _Float64Config(_WithTop1):
     def dtype(self, batch: Batch) -> torch.dtype:
         return torch.float64
 

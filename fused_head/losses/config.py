@@ -212,6 +212,11 @@ class LossConfig:
         return not self.objective.built_in or self.has_z_loss
 
     @property
+    def outputs(self) -> list[str]:
+        """Those that the engine computes only on request."""
+        return ["logsumexp"] * self.reads_logsumexp
+
+    @property
     def skips_zero_advantages(self) -> bool:
         """Whether a sequence without any advantage has no gradient."""
         plain = self.objective.built_in and self.objective.needs_advantage and not self.needs_batch

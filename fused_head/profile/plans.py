@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from ..engine import EngineOptions, GradPrediction, Plan
+from ..engine.devices import tiling_for
 from ..engine.plan import check_limits, plan_call
-from ..engine.problem import copy_bytes
-from ..engine.spec import Spec
-from ..engine.tiling import tiling_for
+from ..engine.problem import Spec, copy_bytes
 from ..inputs.arguments import MAX_TOKENS
 from ..policy_loss import PolicyLoss
 from ..utils.checks import by_name
@@ -84,8 +83,9 @@ class _Unallocated(Batch):
 
 def _on_gpu(spec: Spec, options: EngineOptions) -> Spec:
     """With contiguous inputs, which are copied only to pad their width."""
-    tiling = tiling_for(HOPPER, spec.dtype, spec.width) if options.uses_triton(True, spec.dtype) else None
-    copies = copy_bytes(spec.rows + spec.shard.widest, spec.width, spec.dtype) if spec.width % 8 else 0
-    teacher = spec.teacher and spec.teacher._replace(spec=_on_gpu(spec.teacher.spec, options))
-    held = copies + (teacher.spec.held_bytes if teacher else 0)
-    return replace(spec, on_gpu=True, tiling=tiling, options=options, held_bytes=held, teacher=teacher)
+    tiling = None if options.backend == "torch" else tiling_for(HOPPER, spec.dtype, spec.width)
+    copies = copy_bytes(spec, spec.rows + spec.shard.widest) if spec.width % 8 else 0
+    teacher = spec.teacher and _on_gpu(spec.teacher, options)
+    held = copies + (teacher.held_bytes if teacher else 0)
+    spec = replace(spec, tiling=tiling, matrix_dtype=spec.dtype)
+    return replace(spec, on_gpu=True, options=options, held_bytes=held, teacher=teacher)

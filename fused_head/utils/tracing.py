@@ -1,6 +1,11 @@
 """Whether a call may wait for the device."""
 
+import threading
+
 import torch
+from torch._dynamo.comptime import ComptimeContext, comptime
+
+_tracing = threading.local()
 
 
 def has_fixed_shapes(like: object) -> bool:
@@ -9,17 +14,20 @@ def has_fixed_shapes(like: object) -> bool:
     Any other compiled program breaks its graph round the call, which then skips masked tokens and predicts as usual.
     """
     if torch.compiler.is_dynamo_compiling():
-        return forbids_graph_breaks()
+        comptime(_note_graph_breaks)
+        return _forbids_graph_breaks()
     return isinstance(like, torch.Tensor) and like.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-@torch.compiler.assume_constant_result
-def forbids_graph_breaks() -> bool:
-    """Only while Dynamo traces. It has no public way to ask this."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
+def _note_graph_breaks(context: ComptimeContext) -> None:
+    """Dynamo has no public way to ask this, and drops what a `comptime` function returns."""
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    _tracing.forbids_graph_breaks = bool(tracer.output.root_tx.one_graph or tracer.error_on_graph_break)
 
-    tracer = InstructionTranslator.current_tx()
-    return bool(tracer.one_graph or tracer.error_on_graph_break)
+
+@torch.compiler.assume_constant_result
+def _forbids_graph_breaks() -> bool:
+    return _tracing.forbids_graph_breaks
 
 
 def untraceable(what: str, remedy: str = "Compile without fullgraph, or run it outside the graph") -> ValueError:

@@ -1,16 +1,26 @@
 """The arithmetic on one chunk, in Triton or in plain PyTorch."""
 
-from ..problem import Inputs
-from ..spec import Spec, Store
-from .base import Backend, ChunkState, Rows, ScoreGrad, ScorePair, Segments, VocabChunkGrad
-from .torch_backend import TorchBackend
+from ..problem import Inputs, Spec, Store
+from .base import Backend, Chunk, LogitsGrad, LogitsPair, Segments, Stored, VocabChunkGrad, matmul, write_entries
+from .torch import TorchBackend
 
-__all__ = ["Backend", "ChunkState", "Rows", "ScoreGrad", "ScorePair", "Segments", "VocabChunkGrad", "backend_for"]
+__all__ = [
+    "Backend",
+    "Chunk",
+    "LogitsGrad",
+    "LogitsPair",
+    "Segments",
+    "Stored",
+    "VocabChunkGrad",
+    "backend_for",
+    "matmul",
+    "write_entries",
+]
 
 
 def backend_for(inputs: Inputs, spec: Spec, store: Store) -> Backend:
     if spec.tiling is None:
         return TorchBackend(inputs, spec, store)
-    from .triton_backend import TritonBackend
+    from .triton import TritonBackend
 
     return TritonBackend(inputs, spec, store)

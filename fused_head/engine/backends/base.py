@@ -1,4 +1,4 @@
-"""What a schedule asks of a back end, and the values that pass between them."""
+"""What a schedule asks of a back end, the values that pass between them, and what both back ends do alike."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,61 +9,41 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...utils.tuples import map_tensors
+from ..devices import slices
 from ..entries import Entries, Seed
-from ..problem import Inputs, needs_copy
-from ..row_stats import DivergenceSums, Picks, RowStats
-from ..softmax import Softmax, Stats
-from ..spec import Spec, Store
+from ..memory import FLOAT32_DEPTH
+from ..problem import Inputs, Spec, Store, needs_copy
+from ..stats import Coefficients, RowStats, Softmax, Stats
 
-# From a chunk of the vocabulary, and a buffer with room for it, to those columns of a `ScoreGrad`'s matrix.
+# From a chunk of the vocabulary, and a buffer with room for it, to those columns of a `LogitsGrad`'s matrix.
 VocabChunkGrad = Callable[[slice, Tensor], Tensor]
 
 
-class Rows(NamedTuple):
-    """Live tokens: (n, H) hidden states, and each one's target and logit multiplier."""
+class Stored(NamedTuple):
+    """What a back end keeps of a chunk's logits to differentiate it."""
 
-    hidden: Tensor
-    ids: Tensor
-    multiplier: Tensor
-    score_ids: Tensor | None = None
-    teacher: "Rows | None" = None
-    target: Tensor | None = None  # the target's score, if the back end finds that before the softmax
-
-    def at(self, rows: slice) -> "Rows":
-        if rows == slice(0, self.ids.shape[0]):
-            return self
-        return map_tensors(lambda each: each[rows], self)
+    values: Tensor  # as the `Store` says, in padded rows
+    maxima: Tensor | None = None  # (tiles, n): the largest logit besides the target's in each tile of columns
+    cutoff: Tensor | None = None  # under truncation, the lowest logit that is kept
+    teacher_logits: Tensor | None = None
 
 
 @dataclass
-class ChunkState:
-    """A chunk's forward pass, with what the back end kept to differentiate it."""
-
-    rows: Rows
-    softmax: Softmax
-    values: Tensor | None
-    peaks: Tensor | None = None  # (tiles, n): the best score besides the target's in each tile of columns
-    cutoff: Tensor | None = None  # under truncation, the lowest score that is kept
-    truncated: Softmax | None = None
-    picks: Picks | None = None
-    teacher: "ChunkState | None" = None
-    divergence: DivergenceSums | None = None
-
-    @property
-    def stats(self) -> RowStats:
-        teacher = self.teacher.softmax if self.teacher else None
-        return RowStats(self.softmax, self.truncated, self.picks, teacher, self.divergence)
+class Chunk:
+    rows: Inputs
+    stats: RowStats
+    stored: Stored  # whose `values` are None if the chunk was given no buffer, unless they are EXACT_LOGITS
+    tile_sums: Tensor | None = None  # (fields, tiles, n): a table of `TileSums`
 
 
-class ScoreGrad(NamedTuple):
+class LogitsGrad(NamedTuple):
     """A gradient with respect to `hidden @ weight.T + bias`, as `row_scale[:, None] * matrix`."""
 
     matrix: Tensor
     row_scale: Tensor
 
-    def times(self, factors: Tensor) -> "ScoreGrad":
-        return ScoreGrad(self.matrix, self.row_scale * factors)
+    def times(self, factors: Tensor) -> "LogitsGrad":
+        return LogitsGrad(self.matrix, self.row_scale * factors)
 
 
 class Segments(NamedTuple):
@@ -74,118 +54,176 @@ class Segments(NamedTuple):
     longest: int  # about the most terms that one may have; only the speed depends on it
 
 
-class ScorePair(NamedTuple):
-    """A student's and a teacher's unrounded scores in the same `columns` columns, from which `ids` count.
-
-    `table` has five rows for the student and five for the teacher: the logit multiplier, and the softmax's base, total,
-    rest and log-prob. If untempered log-probs are wanted, their multiplier and base follow.
-    """
+class LogitsPair(NamedTuple):
+    """A student's and a teacher's unrounded logits in the same `columns` columns, from which `ids` count."""
 
     student: Tensor
     teacher: Tensor
     columns: int
     ids: Tensor
-    table: Tensor
+    table: Tensor  # a row for each field of `DivergenceRow`
 
 
 class Backend(ABC):
-    """One pass's arithmetic on one head."""
+    """One pass's arithmetic on one head. It copies an input only when that is first needed."""
 
     def __init__(self, inputs: Inputs, spec: Spec, store: Store) -> None:
-        self.spec, self.store, self._inputs, self.multiplier = spec, store, inputs, inputs.logit_multiplier
-        parameters = inputs.weight, inputs.frozen_weight, inputs.bias
-        if any(each is not None and not each.untyped_storage().nbytes() for each in parameters):
+        self.inputs, self.spec, self.store, self.vocabulary = inputs, spec, store, inputs.weight.shape[0]
+        self.capped, self.softcap_scale = spec.softcap_scale is not None, spec.softcap_scale or 1.0
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """The first matmul's. A float32 weight's two halves lie side by side, the small one first."""
+        inputs = self.inputs
+        parts = [part for part in (inputs.frozen_weight, inputs.weight) if part is not None]
+        if any(tensor is not None and not tensor.untyped_storage().nbytes() for tensor in (*parts, inputs.bias)):
             raise RuntimeError(
                 "A head's weight or bias has been freed, as FSDP does outside that head's forward. For a sharded "
                 "teacher, pass a copy of them, made inside its head_fn."
             )
-        self.capped, self.softcap_scale = spec.softcap_scale is not None, spec.softcap_scale or 1.0
-        self.weight = self._operand(*(each for each in (inputs.frozen_weight, inputs.weight) if each is not None))
-        self.bias = None if inputs.bias is None else inputs.bias.to(spec.sum_dtype).contiguous()
+        return self._operand(parts, self._split)
 
     @cached_property
-    def rows(self) -> Rows:
-        inputs, teacher = self._inputs, self.teacher.rows if self.spec.teacher else None
-        return Rows(self._operand(inputs.hidden), inputs.ids, inputs.logit_multiplier, inputs.score_ids, teacher)
+    def weight_for_gradient(self) -> Tensor:
+        """Of a split weight, dX needs only the large half."""
+        return self.weight[:, -self.spec.width :] if self.spec.split_weight else self.weight
 
     @cached_property
-    def rows_to_score(self) -> Rows:
-        """`rows` as `forward` needs them."""
-        return self.rows._replace(teacher=self.teacher.rows_to_score) if self.spec.teacher else self.rows
+    def bias(self) -> Tensor | None:
+        return None if self.inputs.bias is None else self.inputs.bias.to(self.spec.sum_dtype).contiguous()
 
-    @property
-    def seed(self) -> Tensor | None:
-        return self._inputs.seed
+    @cached_property
+    def rows(self) -> Inputs:
+        """`inputs`, with the hidden states as the first matmul needs them."""
+        hidden = self._operand([self.inputs.hidden], _twice)
+        return self.inputs if hidden is self.inputs.hidden else self.inputs._replace(hidden=hidden)
+
+    @cached_property
+    def rows_for_forward(self) -> Inputs:
+        rows = self._with_target_logits(self.rows)
+        return rows._replace(teacher=self.teacher.rows_for_forward) if self.spec.teacher else rows
 
     @cached_property
     def teacher(self) -> "Backend":
-        assert self._inputs.teacher is not None and self.spec.teacher is not None
-        return type(self)(self._inputs.teacher, self.spec.teacher.spec, Store.EXACT_SCORES)
+        from . import backend_for
 
-    def _operand(self, *parts: Tensor) -> Tensor:
-        """`parts` side by side, as the matmuls need them."""
-        first, widths, width = parts[0], [part.shape[1] for part in parts], self.spec.width
-        if len(parts) == 1 and not needs_copy(first, self.spec.dtype):
-            return first
-        matrix = first.new_empty(len(first), width + -width % 8, dtype=self.spec.dtype)
-        # The kernels read whole 16 bytes.
-        for place, part in zip(matrix.split([*widths, -width % 8], 1), (*parts, 0), strict=True):
-            place[:] = part
-        return matrix[:, :width]
+        assert self.inputs.teacher is not None and self.spec.teacher is not None
+        return backend_for(self.inputs.teacher, self.spec.teacher, Store.EXACT_LOGITS)
 
-    def _gathered(self, scores: Tensor, ids: Tensor) -> Tensor:
-        columns = ids.clamp(0, len(self.weight) - 1)
-        return scores.gather(1, columns).masked_fill_(columns != ids, 0)
-
-    @abstractmethod
     def buffer(self, rows: int, columns: int) -> Tensor:
-        """Room for that many scores."""
+        """Room for that many logits."""
+        return self.inputs.ids.new_empty(rows, self.spec.padded(columns), dtype=self.spec.stored_dtype(self.store))
 
-    @abstractmethod
-    def forward(self, rows: Rows, keep: Tensor | None) -> ChunkState:
-        """The rows' softmax. Their values are kept if there is a buffer in `keep`, or the store is EXACT_SCORES."""
-
-    @abstractmethod
-    def differentiate(self, state: ChunkState, grad_outputs: Stats, largest: Tensor | None = None) -> ScoreGrad:
+    def differentiate(self, chunk: Chunk, grad_outputs: Stats, largest: Tensor | None = None) -> LogitsGrad:
         """The chunk's gradient, formed in its buffer. Its row scales leave room for entries of the size `largest`."""
+        coefficients, row_scale = self._coefficients(chunk.rows, chunk.stats, grad_outputs, largest)
+        return LogitsGrad(self._to_gradient(chunk, self.vocabulary, coefficients), row_scale)
 
-    @abstractmethod
-    def recompute(
-        self, softmax: Softmax, grad_outputs: Stats, largest: Tensor | None = None
+    def gradient_by_vocab(
+        self, stats: RowStats, grad_outputs: Stats, largest: Tensor | None = None
     ) -> tuple[Tensor, VocabChunkGrad]:
         """All rows' untruncated gradient: its row scales, and a way to form its matrix in chunks of the vocabulary."""
+        coefficients, row_scale = self._coefficients(self.rows, stats, grad_outputs, largest)
+
+        def matrix(columns: slice, buffer: Tensor) -> Tensor:
+            rows = self.rows._replace(ids=self.rows.ids - columns.start)
+            chunk = Chunk(rows, stats, self.store_columns(columns, stats.softmax.base, buffer))
+            return self._to_gradient(chunk, columns.stop - columns.start, coefficients)
+
+        return row_scale, matrix
+
+    def logits_at(self, chunk: Chunk, ids: Tensor) -> Tensor:
+        """The chunk's logits at (n, K) ids, or 0 outside this rank's slice. The target's own may be missing."""
+        columns = ids.clamp(0, self.vocabulary - 1)
+        return chunk.stored.values.gather(1, columns).masked_fill_(columns != ids, 0)
+
+    def _operand(self, parts: list[Tensor], split: Callable[[Tensor, Tensor, Tensor], None]) -> Tensor:
+        """`parts` side by side, as the first matmul needs them. `split` fills both halves from a part."""
+        spec, first = self.spec, parts[0]
+        if len(parts) == 1 and not spec.split_weight and not needs_copy(first, spec.dtype):
+            return first
+        # The kernels read whole 16 bytes.
+        padding = -spec.width % 8
+        halves = first.new_empty(len(first), 1 + spec.split_weight, spec.width + padding, dtype=spec.dtype)
+        *places, unused = halves.split([*(part.shape[1] for part in parts), padding], 2)
+        unused.zero_()
+        for place, part in zip(places, parts, strict=True):
+            if spec.split_weight:
+                split(part, *place.unbind(1))
+            else:
+                place[:, 0] = part
+        matrix = halves.flatten(1)
+        return matrix[:, : matrix.shape[1] - padding]
+
+    def _coefficients(
+        self, rows: Inputs, stats: RowStats, grad_outputs: Stats, largest: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """What `_to_gradient` needs for each row, and the row scales of its result."""
+        softmax, multiplier = stats.softmax, rows.logit_multiplier
+        tanh_grad = 1 - softmax.target.square() if self.capped else None
+        if self.store is Store.EXPONENTIALS:
+            factor = grad_outputs.logps * multiplier
+            if largest is not None:
+                # Entries are divided by it, so it may not be 0. This much is lost in their float32 rounding.
+                least = largest * 2**-26
+                factor = torch.where(factor.abs() < least, least, factor)
+            row_scale = factor / softmax.total * -self.softcap_scale
+            return softmax.rest if tanh_grad is None else softmax.rest * tanh_grad, row_scale
+        parts = Coefficients.of(multiplier, softmax, stats.truncated, grad_outputs)
+        table = torch.stack(parts if tanh_grad is None else parts._replace(target=parts.target * tanh_grad))
+        if self.spec.matrix_dtype != torch.float16:
+            return table, torch.full_like(multiplier, self.softcap_scale)
+        # No entry exceeds size * rest, which could underflow. The terms' mean |u| is at most |log(rest)| + log(V).
+        rest = softmax.rest.clamp(min=1e-20)
+        size = parts.full.abs() + parts.kept.abs() + parts.entropy.abs() * (rest.log().abs() + 16)
+        size = size.clamp(min=torch.finfo(size.dtype).tiny)
+        size = size if largest is None else torch.maximum(size, largest / rest)
+        return table / size * (2**15 / rest), size * rest * (self.softcap_scale / 2**15)
+
+    def _with_target_logits(self, rows: Inputs) -> Inputs:
+        return rows
 
     @abstractmethod
-    def scores(self, vocab_chunk: slice, buffer: Tensor) -> Tensor:
-        """All rows' EXACT_SCORES in those columns."""
+    def _split(self, weight: Tensor, low: Tensor, high: Tensor) -> None:
+        """Write `weight` rounded to bf16, and what that leaves of it."""
 
     @abstractmethod
-    def scores_at(self, state: ChunkState, ids: Tensor) -> Tensor:
-        """The chunk's scores at (n, K) ids, or 0 outside this rank's slice. The target's own may be missing."""
+    def _to_gradient(self, chunk: Chunk, columns: int, coefficients: Tensor) -> Tensor:
+        """The matrix of the gradient. `coefficients` is the target's entry negated, or a table of `Coefficients`."""
 
     @abstractmethod
-    def logps_at(self, state: ChunkState, ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """From scores at (n, K) ids of the whole vocabulary: the `scores` and the `logps` of a `Picks`."""
+    def forward(self, rows: Inputs, buffer: Tensor | None) -> Chunk:
+        """The rows' softmax. Their logits are stored if there is a `buffer`, or the store is EXACT_LOGITS."""
 
     @abstractmethod
-    def best_scores(self, state: ChunkState, count: int) -> tuple[Tensor, Tensor]:
-        """Each row's highest EXACT_SCORES, in falling order, and their columns."""
+    def store_columns(self, columns: slice, base: Tensor, buffer: Tensor) -> Stored:
+        """All rows' logits in a chunk of the vocabulary, whose softmax is known to have that `base`."""
 
     @abstractmethod
-    def divergence(self, pair: ScorePair, weights: Tensor | None, sums: bool) -> tuple[Tensor, Tensor]:
-        """One pass over the scores: for the (4, n) sums if `sums`, and for the gradient's matrix if `weights`.
+    def softmax_without(self, chunk: Chunk, ids: Tensor) -> Softmax:
+        """Drop the (n, K) `ids` from the chunk's EXACT_LOGITS. The softmax of the rest has a target of -inf."""
 
-        The sums, without the target, are of the divergence, its derivatives and the untempered exponentials; the last
-        is the target's part of the divergence. The matrix takes the place of the student's scores. `weights` (5, n) are
-        the factors on the divergence, the log-prob and the untempered exponentials, and the second and third sum.
+    @abstractmethod
+    def logps_at(self, chunk: Chunk, ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """From logits at (n, K) ids of the whole vocabulary: the `logits` and the `logps` of a `Picks`."""
+
+    @abstractmethod
+    def top_logits(self, chunk: Chunk, count: int) -> tuple[Tensor, Tensor]:
+        """Each row's highest EXACT_LOGITS, in falling order, and their columns."""
+
+    @abstractmethod
+    def divergence(self, pair: LogitsPair, coefficients: Tensor | None, with_sums: bool) -> tuple[Tensor, Tensor]:
+        """One pass over the logits, for a table of `DivergenceSums` or the gradient's matrix, or both.
+
+        The matrix needs a table of `DivergenceCoefficients`, and may take the place of the student's logits.
         """
 
     @abstractmethod
-    def draw(self, state: ChunkState, softmax: Softmax, cutoff: Tensor | None, seed: Seed, out: Entries) -> None:
-        """Draw entries from the chunk's scores that reach `cutoff`, whose sums are `softmax`. The scores stay."""
+    def draw(self, chunk: Chunk, softmax: Softmax, cutoff: Tensor | None, seed: Seed, out: Entries) -> None:
+        """Draw entries from the chunk's logits that reach `cutoff`, whose sums are `softmax`. The logits stay."""
 
     @abstractmethod
-    def picked_scores(self, ids: Tensor) -> Tensor:
+    def picked_products(self, ids: Tensor) -> Tensor:
         """`hidden[i] @ weight[ids[i, k]]` in `sum_dtype`, reading only those rows of the weight."""
 
     @abstractmethod
@@ -194,12 +232,51 @@ class Backend(ABC):
     ) -> Tensor:
         """Row i is the sum of `weights[j] * table[ids[j]]` over the j of segment i, in a fixed order."""
 
-    @staticmethod
     @abstractmethod
-    def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
-        """Write or add `a @ b` to `out`, which has `sum_dtype` or another dtype that `Spec.matmul_writes`."""
+    def scale(self, matrix: Tensor, factor: Tensor, out: Tensor, add: bool = False) -> Tensor:
+        """Write or add `matrix` times one factor, or one for each row, to the contiguous `out`, with one rounding."""
 
-    @staticmethod
-    @abstractmethod
-    def scale(matrix: Tensor, factor: Tensor, out: Tensor) -> Tensor:
-        """Write `matrix` times one factor, or one for each row, to the contiguous `out`, with one rounding."""
+
+def _twice(hidden: Tensor, first: Tensor, second: Tensor) -> None:
+    first.copy_(hidden)
+    second.copy_(hidden)
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor, beta: float = 0.0) -> None:
+    """`out = a @ b + beta * out`, summed in float32 or float64, and rounded once."""
+    if a.is_cpu or a.itemsize > 2:
+        sums = out if out.itemsize > 2 else out.float()
+        for inner in slices(0, len(b), FLOAT32_DEPTH):
+            torch.addmm(sums, a[:, inner].to(sums.dtype), b[inner].to(sums.dtype), beta=beta, out=sums)
+            beta = 1.0
+        if sums is not out:
+            out.copy_(sums)
+        return
+    # cuBLAS takes a kernel four times slower unless the contiguous axis is a multiple of 8, so an odd end goes apart.
+    length = a.shape[a.stride(1) == 1]
+    even = length - length % 8
+    if even in (0, length):
+        _matmul_16_bit(a, b, out, beta)
+    elif a.stride(1) == 1:
+        _matmul_16_bit(a[:, :even], b[:even], out, beta)
+        _matmul_16_bit(a[:, even:], b[even:], out, beta=1.0)
+    else:
+        _matmul_16_bit(a[:even], b, out[:even], beta)
+        _matmul_16_bit(a[even:], b, out[even:], beta)
+
+
+def _matmul_16_bit(a: Tensor, b: Tensor, out: Tensor, beta: float) -> None:
+    if out.dtype == torch.float32:
+        torch.addmm(out, a, b, beta=beta, out_dtype=torch.float32, out=out)
+    else:
+        torch.addmm(out, a, b, beta=beta, out=out)
+
+
+def write_entries(matrix: Tensor, columns: Tensor, values: Tensor) -> None:
+    """`matrix.scatter_(1, columns, values)` for those `columns` that lie in it. A mask would wait for the device."""
+    clamped = columns.clamp(0, matrix.shape[1] - 1)
+    inside = clamped == columns
+    values = torch.where(inside, values.to(matrix.dtype), matrix.gather(1, clamped))
+    # The others repeat the row's first entry that is inside, or else write back what is there.
+    first = inside.view(torch.uint8).argmax(1, keepdim=True)
+    matrix.scatter_(1, clamped.where(inside, clamped.gather(1, first)), values.where(inside, values.gather(1, first)))

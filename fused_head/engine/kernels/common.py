@@ -3,13 +3,16 @@
 import triton
 import triton.language as tl
 
+from ..stats import TileSums
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
-# The score of a column that is left out. It is finite so that exp(u) * u is 0 there, not NaN.
+# The logit of a column that is left out. It is finite so that exp(u) * u is 0 there, not NaN.
 ABSENT = tl.constexpr(-1e20)
 # How many nats a logit may lie above the target's before it replaces the target as the base of the exponentials.
 HEADROOM = tl.constexpr(20.0)
+TILE_SUMS = tl.constexpr(len(TileSums._fields))
 
 
 @triton.jit
@@ -47,11 +50,26 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def base_of(peak: tl.tensor, target: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
-    return tl.where((peak - target) * multiplier > HEADROOM, peak, target)
+def base_of(maximum: tl.tensor, target: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
+    return tl.where((maximum - target) * multiplier > HEADROOM, maximum, target)
 
 
 @triton.jit
 def floored(z: tl.tensor) -> tl.tensor:
     """-inf as ABSENT. Unlike `tl.maximum`, this keeps a NaN."""
     return tl.where(z < ABSENT, ABSENT, z)
+
+
+@triton.jit
+def load_fields(table: tl.tensor, stride: tl.tensor, inside: tl.tensor, FIELDS: tl.constexpr) -> tl.tuple:
+    """The fields of a named tuple, from a table with a row for each. The compiler drops those that are not used."""
+    fields: tl.tuple = ()
+    for field in tl.static_range(FIELDS):
+        fields += (tl.load(table + field * tl.cast(stride, tl.int64), inside, 0.0),)
+    return fields
+
+
+@triton.jit
+def store_fields(table: tl.tensor, stride: tl.tensor, inside: tl.tensor, fields: tl.tuple) -> None:
+    for field in tl.static_range(len(fields)):
+        tl.store(table + field * tl.cast(stride, tl.int64), fields[field], inside)

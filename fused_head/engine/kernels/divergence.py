@@ -1,9 +1,12 @@
-"""`Backend.divergence`: one program reads a row of both heads' scores. `torch_divergence.py` is the same, in short."""
+"""`Backend.divergence`: one program reads a row of both heads' logits. It mirrors the torch back end's."""
 
 import triton
 import triton.language as tl
 
-from .common import ABSENT, INTERPRETED, LN2, LOG2E, floored, narrow
+from ..stats import DivergenceCoefficients, DivergenceRow, DivergenceSums
+from .common import ABSENT, INTERPRETED, LN2, LOG2E, floored, load_fields, narrow, store_fields
+
+ROW, COEFFICIENTS = tl.constexpr(len(DivergenceRow._fields)), tl.constexpr(len(DivergenceCoefficients._fields))
 
 
 @triton.jit
@@ -17,13 +20,13 @@ def _log2(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _times(probability: tl.tensor, gap: tl.tensor) -> tl.tensor:
-    """A gap that large comes of a score of -inf."""
+    """A gap that large comes of a logit of -inf."""
     return tl.where(probability == 0, 0.0, probability * tl.where(tl.abs(gap) > 1e12, gap * float("inf"), gap))
 
 
 @triton.jit
 def _terms(
-    logq: tl.tensor, logp: tl.tensor, beta: float, KIND: tl.constexpr, TARGET: tl.constexpr
+    logq: tl.tensor, logp: tl.tensor, row: DivergenceRow, KIND: tl.constexpr, TARGET: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """From base-2 logarithms: q, each entry's part of the divergence, and its derivative with respect to ln q."""
     q, p, gap = tl.exp2(logq), tl.exp2(logp), logq - logp
@@ -35,24 +38,20 @@ def _terms(
         value = derivative - (q - p)
     else:
         # The logarithm of the mixture over the larger of the two.
-        share, size = tl.where(gap >= 0, beta, 1 - beta), tl.abs(gap)
-        mixture = _log2(tl.fma(share, tl.exp2(-size) - 1, 1.0))
+        share, other_share = tl.where(gap >= 0, row.p_share, row.q_share), tl.where(gap >= 0, row.q_share, row.p_share)
+        size = tl.abs(gap)
+        ratio = tl.exp2(-size)
+        fall = ratio - 1
         if TARGET:
             # Only its gap is known to well below float32's step at 1, so only it needs the series.
-            bend = (1 - share) * size * (LN2 / 2) * (1 - (1 - 2 * share) * size * (LN2 / 3))
-            mixture = tl.where(size < 2**-6, share * size * (bend - 1), mixture)
-        derivative = ((1 - beta) * LN2) * q * (tl.minimum(gap, 0.0) - mixture)
-        value = derivative - (beta * LN2) * p * (tl.maximum(gap, 0.0) + mixture)
+            x = size * -LN2
+            fall = tl.where(size < 2**-6, x * (1 + x * (1 / 2 + x * (1 / 6))), fall)
+        change = share * fall
+        series = change * tl.fma(tl.fma(tl.fma(change, -LOG2E / 4, LOG2E / 3), change, -LOG2E / 2), change, LOG2E)
+        mixture = tl.where(change > -1 / 32, series, _log2(tl.fma(share, ratio, other_share)))
+        derivative = (row.q_share * LN2) * q * (tl.minimum(gap, 0.0) - mixture)
+        value = derivative - (row.p_share * LN2) * p * (tl.maximum(gap, 0.0) + mixture)
     return q, value, derivative
-
-
-@triton.jit
-def _head(table: tl.tensor, count: int) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
-    """What turns a row's scores into base-2 log-probs; and the target's 1 - p and base-2 log-prob."""
-    # A plain division would be fused into a difference of two such quotients, which equal heads would not make 0.
-    total = tl.load(table + 2 * count)
-    row = (tl.load(table) * LOG2E, tl.load(table + count), tl.log2(total))
-    return row, tl.div_rn(tl.load(table + 3 * count), total), floored(tl.load(table + 4 * count) * LOG2E)
 
 
 @triton.jit
@@ -67,14 +66,13 @@ def divergence_rows(
     teacher: tl.tensor,
     ids: tl.tensor,
     table: tl.tensor,
-    weights: tl.tensor,
+    coefficients: tl.tensor,
     sums: tl.tensor,
     out: tl.tensor,
     count: int,
     vocabulary: int,
     stride: int,
     teacher_stride: int,
-    beta: float,
     KIND: tl.constexpr,
     UNTEMPERED: tl.constexpr,
     CAPPED: tl.constexpr,
@@ -83,21 +81,24 @@ def divergence_rows(
     """`out` is the memory of `student`, in the gradient's dtype. Both heads' rows are padded to a multiple of 128."""
     index = tl.program_id(0).to(tl.int64)
     student, teacher, own = student + index * stride, teacher + index * teacher_stride, tl.load(ids + index)
-    student_row, not_q, own_logq = _head(table + index, count)
-    teacher_row, not_p, own_logp = _head(table + index + 5 * count, count)
-    own_q, own_value, own_derivative = _terms(own_logq, own_logp, beta, KIND, TARGET=True)
-    if UNTEMPERED:
-        untempered_row = (tl.load(table + index + 10 * count) * LOG2E, tl.load(table + index + 11 * count), 0.0)
-    if weights is not None:
+    row = DivergenceRow(*load_fields(table + index, count, index < count, ROW))
+    # What turns the logits into base-2 log-probs.
+    student_row = (row.q_multiplier * LOG2E, row.q_base, tl.log2(row.q_total))
+    teacher_row = (row.p_multiplier * LOG2E, row.p_base, tl.log2(row.p_total))
+    untempered_row = (row.untempered_multiplier * LOG2E, row.untempered_base, 0.0)
+    own_logq = floored(row.q_logp * LOG2E)
+    own_q, own_value, own_derivative = _terms(own_logq, floored(row.p_logp * LOG2E), row, KIND, TARGET=True)
+    if coefficients is not None:
         out += index * stride * (32 // out.dtype.element_ty.primitive_bitwidth)
-        on_divergence, on_q = tl.load(weights + index), tl.load(weights + index + count)
-        on_untempered, rest = tl.load(weights + index + 2 * count), tl.load(weights + index + 3 * count)
-        target = on_q * not_q + on_untempered * tl.load(weights + index + 4 * count)
+        on = DivergenceCoefficients(*load_fields(coefficients + index, count, index < count, COEFFICIENTS))
+        # A plain division would be fused into a difference of two such quotients, which equal heads would not make 0.
+        not_q, not_p = tl.div_rn(row.q_rest, row.q_total), tl.div_rn(row.p_rest, row.p_total)
+        on_q, target = on.logps, on.logps * not_q + on.untempered * on.untempered_rest
         if KIND == "forward_kl":
-            target += on_divergence * tl.where(not_q < 0.5, not_p - not_q, own_derivative)
+            target += on.divergence * tl.where(not_q < 0.5, not_p - not_q, own_derivative)
         else:
-            target += on_divergence * (own_derivative * not_q - own_q * rest)
-            on_q += on_divergence * (rest + own_derivative)
+            target += on.divergence * (own_derivative * not_q - own_q * on.rest)
+            on_q += on.divergence * (on.rest + own_derivative)
         if CAPPED:
             own_z = tl.maximum(student_row[1] + (own_logq + student_row[2]) / student_row[0], -1.0)
             target *= 1 - own_z * own_z
@@ -108,23 +109,23 @@ def divergence_rows(
         columns = start + tl.arange(0, BLOCK)
         z, counted = tl.load(student + columns, columns < padded), (columns < vocabulary) & (columns != own)
         logp = _logps(tl.load(teacher + columns, columns < padded), teacher_row, counted)
-        q, value, derivative = _terms(_logps(z, student_row, counted), logp, beta, KIND, TARGET=False)
+        q, value, derivative = _terms(_logps(z, student_row, counted), logp, row, KIND, TARGET=False)
         values, derivatives = values + value, derivatives + derivative
         if UNTEMPERED:
             untempered = tl.exp2(_logps(z, untempered_row, counted))
             exponentials += untempered
-        if weights is not None:
-            gradient = on_divergence * derivative - on_q * q
+        if coefficients is not None:
+            gradient = on.divergence * derivative - on_q * q
             if UNTEMPERED:
-                gradient -= on_untempered * untempered
+                gradient -= on.untempered * untempered
             if CAPPED:
                 gradient *= tl.where(counted, 1 - z * z, 0.0)
-            # A 16-bit gradient lands on scores that other threads read, in this step or an earlier one.
+            # A 16-bit gradient lands on logits that other threads read, in this step or an earlier one.
             tl.debug_barrier()
             gradient = narrow(tl.where(columns == own, target, gradient), out.dtype.element_ty)
             tl.store(out + columns, gradient, columns < padded)
     if sums is not None:
-        tl.store(sums + index, tl.sum(values))
-        tl.store(sums + index + count, tl.sum(derivatives))
-        tl.store(sums + index + 2 * count, tl.sum(exponentials))
-        tl.store(sums + index + 3 * count, own_value)
+        totals = DivergenceSums(
+            value=tl.sum(values), rest=tl.sum(derivatives), untempered_rest=tl.sum(exponentials), target_value=own_value
+        )
+        store_fields(sums + index, count, index < count, totals)

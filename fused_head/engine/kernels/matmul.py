@@ -1,18 +1,19 @@
-"""The matmul that makes a chunk's scores and does the softmax's work on them before they leave the registers."""
+"""The matmul that makes a chunk's logits and does the softmax's work on them before they leave the registers."""
 
 import triton
 import triton.language as tl
 
-from .common import ABSENT, LOG2E, base_of, dot, floored, narrow, tanh
+from ..stats import TileSums
+from .common import ABSENT, LOG2E, base_of, dot, floored, narrow, store_fields, tanh
 
 # What the matmul stores.
 NOTHING = tl.constexpr(0)
 EXPONENTIALS = tl.constexpr(1)  # exp(u), with the tile's base: the log-prob's gradient, up to a factor for each row
-SCORES = tl.constexpr(2)  # z in float32, or z less the tile's peak in float16: finest where the mass lies
+LOGITS = tl.constexpr(2)  # z in float32, or z less the tile's maximum in float16: finest where the mass lies
 
 
 @triton.jit(do_not_specialize=["count", "vocabulary"], do_not_specialize_on_alignment=["ids"])
-def target_scores(
+def target_logits(
     hidden: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -27,9 +28,9 @@ def target_scores(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Each row's target score, or 0 for an id outside the vocabulary.
+    """Each row's target's logit, or 0 for an id outside the vocabulary.
 
-    It is the diagonal of a small matmul, so that it rounds as the scores that it is compared with do.
+    It is the diagonal of a small matmul, so that it rounds as the logits that it is compared with do.
     """
     lanes = tl.arange(0, ROWS)
     rows = tl.program_id(0) * ROWS + lanes
@@ -117,17 +118,17 @@ def _emit(
     SUMS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Store half a tile, and return its rows' sums of 2^u and 2^u * u."""
-    base, peak, multiplier, own, count = row_values
+    base, maximum, multiplier, own, count = row_values
     u = (z - base[:, None]) * (multiplier * LOG2E)[:, None]
     terms = tl.exp2(u)
-    if SUMS and STORE != SCORES:
+    if SUMS and STORE != LOGITS:
         # Here the comparison runs beside the exponential, on another unit, and costs no time.
         terms = tl.where(tl.arange(0, z.shape[1])[None, :] == (own - column)[:, None], 0.0, terms)
     if STORE == EXPONENTIALS:
         stored = terms * tl.maximum(tl.fma(-z, z, 1.0), 0.0) if CAPPED else terms
         _store(values, row, column, count, stored, stored)
-    elif STORE == SCORES:
-        _store(values, row, column, count, z, z - peak[:, None])
+    elif STORE == LOGITS:
+        _store(values, row, column, count, z, z - maximum[:, None])
     return tl.sum(terms, 1), tl.sum(terms * u, 1)
 
 
@@ -169,7 +170,7 @@ def _epilogue(
     row_inputs: tl.tuple,
     values: tl.tensor_descriptor,
     bias: tl.tensor,
-    partials: tl.tensor,
+    tile_sums: tl.tensor,
     CAPPED: tl.constexpr,
     STORE: tl.constexpr,
     EDGE: tl.constexpr,
@@ -178,36 +179,35 @@ def _epilogue(
     top, first = i * z.shape[0], j * z.shape[1]
     rows, lanes = top + tl.arange(0, z.shape[0]), tl.arange(0, z.shape[1])
     multiplier, base, own = row_inputs
-    peak = base
+    maximum = base
     if bias is not None:
         offsets = floored(tl.load(bias + first + lanes, lanes < vocabulary - first, 0.0))[None, :]
         # Triton would fold a plain sum into a matmul of one step, which rounds it otherwise than our other kernels do.
         z = tl.fma(z, 1.0, tl.broadcast_to(offsets, z.shape))
     if CAPPED:
         z = tanh(z * softcap_scale)
-    if partials is not None:
+    if tile_sums is not None:
         if EDGE:
             z = tl.where(lanes[None, :] < vocabulary - first, z, ABSENT)
-        if STORE == SCORES:
+        if STORE == LOGITS:
             z = tl.where(lanes[None, :] == (own - first)[:, None], ABSENT, z)
-        peak = tl.max(z, 1)
-        base = base_of(peak, floored(base), multiplier)
+        maximum = tl.max(z, 1)
+        base = base_of(maximum, floored(base), multiplier)
     left, right = _halves(z)
-    each, middle = (base, peak, multiplier, own, count), first + left.shape[1]
-    rest, moment = _emit(left, each, values, top, first, CAPPED, STORE, partials is not None)
-    more_rest, more_moment = _emit(right, each, values, top, middle, CAPPED, STORE, partials is not None)
-    if partials is not None:
-        out = partials + (3 * j).to(tl.int64) * count + rows
-        tl.store(out, peak, rows < count)
-        tl.store(out + count, rest + more_rest, rows < count)
-        tl.store(out + count + count, moment + more_moment, rows < count)
+    row_values, middle = (base, maximum, multiplier, own, count), first + left.shape[1]
+    rest, moment = _emit(left, row_values, values, top, first, CAPPED, STORE, tile_sums is not None)
+    more_rest, more_moment = _emit(right, row_values, values, top, middle, CAPPED, STORE, tile_sums is not None)
+    if tile_sums is not None:
+        sums = TileSums(maximum=maximum, rest=rest + more_rest, moment=moment + more_moment)
+        stride = tl.cast(tl.cdiv(vocabulary, z.shape[1]), tl.int64) * count
+        store_fields(tile_sums + j.to(tl.int64) * count + rows, stride, rows < count, sums)
 
 
 @triton.jit(
     do_not_specialize=["count", "vocabulary", "programs"],
     do_not_specialize_on_alignment=["bias", "ids", "multipliers", "targets"],
 )
-def score_tiles(
+def logit_tiles(
     hidden: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
     values: tl.tensor_descriptor,
@@ -215,7 +215,7 @@ def score_tiles(
     ids: tl.tensor,
     multipliers: tl.tensor,
     targets: tl.tensor,
-    partials: tl.tensor,
+    tile_sums: tl.tensor,
     count: int,
     vocabulary: int,
     programs: int,
@@ -228,15 +228,15 @@ def score_tiles(
     DEPTH: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
-    """Write `partials` (tiles, 3, count): each tile's peak, and its sums without the target's column.
+    """Write `tile_sums` (fields, tiles, count), a table of `TileSums` without the target's column.
 
-    Where scores are stored, the peak leaves the target out too; elsewhere it only picks the base, alike either way.
-    Without `partials`, `targets` holds the rows' bases, which are known to be safe. On cards before Hopper, each
+    Where logits are stored, the maximum leaves the target out too; elsewhere it only picks the base, alike either way.
+    Without `tile_sums`, `targets` holds the rows' bases, which are known to be safe. On cards before Hopper, each
     descriptor is a pointer and the stride of its rows instead.
     """
     call = (ids, multipliers, targets, count, vocabulary, softcap_scale)
     row_tiles, all_columns = tl.cdiv(count, ROWS), tl.cdiv(vocabulary, COLUMNS)
-    column_tiles = all_columns if partials is None else vocabulary // COLUMNS
+    column_tiles = all_columns if tile_sums is None else vocabulary // COLUMNS
     finished = tl.program_id(0) - programs
     for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, programs, flatten=True):
         i, j = _corner(tile, row_tiles, column_tiles, BAND)
@@ -250,12 +250,12 @@ def score_tiles(
             finished += programs
             i, j = _corner(finished, row_tiles, column_tiles, BAND)
             row_inputs = _row_inputs(call, i, ROWS)
-        _epilogue(z, i, j, call, row_inputs, values, bias, partials, CAPPED, STORE, EDGE=False)
-    if partials is not None:
+        _epilogue(z, i, j, call, row_inputs, values, bias, tile_sums, CAPPED, STORE, EDGE=False)
+    if tile_sums is not None:
         # Tiles that reach past the vocabulary need a mask, and get a loop of their own. A run-time branch in the
         # loop above makes Triton 3.6 misplace its wait for the matmul.
         edge_tiles = row_tiles * (all_columns - column_tiles)
         for edge in range(programs - 1 - tl.program_id(0), edge_tiles, programs):
             z = _product(hidden, weight, edge, column_tiles, call, WIDTH, ROWS, COLUMNS, DEPTH)
             row_inputs = _row_inputs(call, edge, ROWS)
-            _epilogue(z, edge, column_tiles, call, row_inputs, values, bias, partials, CAPPED, STORE, EDGE=True)
+            _epilogue(z, edge, column_tiles, call, row_inputs, values, bias, tile_sums, CAPPED, STORE, EDGE=True)

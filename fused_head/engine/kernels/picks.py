@@ -7,7 +7,7 @@ from .common import ABSENT, LN2, LOG2E, dot, floored, tanh
 
 
 @triton.jit(do_not_specialize=["picks", "vocabulary"], do_not_specialize_on_alignment=["ids"])
-def scores_at_ids(
+def logits_at_ids(
     hidden: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -22,9 +22,9 @@ def scores_at_ids(
     PICKS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Each row's scores at its ids, or 0 outside the vocabulary.
+    """Each row's logits at its ids, or 0 outside the vocabulary.
 
-    They are one column of a small matmul, so that they round as the scores in the softmax's sum do.
+    They are one column of a small matmul, so that they round as the logits in the softmax's sum do.
     """
     groups = tl.cdiv(picks, PICKS)
     row = (tl.program_id(0) // groups).to(tl.int64)
@@ -73,8 +73,8 @@ def highest_places(
 
 
 @triton.jit(do_not_specialize=["picks", "vocabulary"], do_not_specialize_on_alignment=["ids"])
-def group_peaks(
-    scores: tl.tensor,
+def group_maxima(
+    logits: tl.tensor,
     tiles: tl.tensor,
     ids: tl.tensor,
     out: tl.tensor,
@@ -85,21 +85,21 @@ def group_peaks(
     GROUP: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    """The best score, besides the target's, in each group of columns of a row's `picks` chosen `tiles`."""
+    """The best logit, besides the target's, in each group of columns of a row's `picks` chosen `tiles`."""
     row = tl.program_id(0).to(tl.int64)
     GROUPS: tl.constexpr = COLUMNS // GROUP
     groups = tl.program_id(1) * TILES * GROUPS + tl.arange(0, TILES * GROUPS)
     live = groups < picks * GROUPS
     first = tl.load(tiles + row * picks + groups // GROUPS, live, 0).to(tl.int32) * COLUMNS + groups % GROUPS * GROUP
     columns = first[:, None] + tl.arange(0, GROUP)[None, :]
-    z = tl.load(scores + row * stride + columns, live[:, None])
+    z = tl.load(logits + row * stride + columns, live[:, None])
     z = tl.where((columns < vocabulary) & (columns != tl.load(ids + row)), z, float("-inf"))
     tl.store(out + row * picks * GROUPS + groups, tl.max(z, 1), live)
 
 
 @triton.jit(do_not_specialize=["picks", "chosen", "vocabulary"], do_not_specialize_on_alignment=["ids", "targets"])
-def group_scores(
-    scores: tl.tensor,
+def group_logits(
+    logits: tl.tensor,
     tiles: tl.tensor,
     groups: tl.tensor,
     ids: tl.tensor,
@@ -114,12 +114,12 @@ def group_scores(
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The scores and columns of a row's `chosen` `groups`, and last the target's, which the matmul left out."""
+    """The logits and columns of a row's `chosen` `groups`, and last the target's, which the matmul left out."""
     row, places = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     own, size = tl.load(ids + row), chosen * GROUP
     first = tl.load(groups + row * chosen + places // GROUP, places < size, 0) * GROUP
     columns = tl.load(tiles + row * picks + first // COLUMNS) * COLUMNS + first % COLUMNS + places % GROUP
-    z = tl.load(scores + row * stride + columns, (columns < vocabulary) & (columns != own), float("-inf"))
+    z = tl.load(logits + row * stride + columns, (columns < vocabulary) & (columns != own), float("-inf"))
     target = tl.where((own >= 0) & (own < vocabulary), floored(tl.load(targets + row)), float("-inf"))
     at = row * (size + 1) + places
     tl.store(out + at, tl.where(places < size, z, target), places <= size)
@@ -141,7 +141,7 @@ def group_scores(
 )
 def logps_at_ids(
     picked: tl.tensor,
-    scores: tl.tensor,
+    logits: tl.tensor,
     out: tl.tensor,
     ids: tl.tensor,
     multipliers: tl.tensor,
@@ -155,11 +155,11 @@ def logps_at_ids(
     start: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`Backend.logps_at`. `scores` gains the target's, and has -inf again where the matmul floored it."""
+    """`Backend.logps_at`. `logits` gains the target's, and has -inf again where the matmul floored it."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row = at // picks
     live = row < count
-    column, z = tl.load(picked + at, live, -1), tl.load(scores + at, live, 0.0)
+    column, z = tl.load(picked + at, live, -1), tl.load(logits + at, live, 0.0)
     is_target = column - start == tl.load(ids + row, live, 0)
     z = tl.where(is_target, tl.load(targets + row, live, 0.0), tl.where(z < ABSENT / 2, float("-inf"), z))
     # The term rounds as it did in the matmul's sum, so that 1 - p stays accurate for the likeliest id.
@@ -172,5 +172,5 @@ def logps_at_ids(
     if cutoffs is not None:
         logps = tl.where(z < tl.load(cutoffs + row, live, 0.0), float("-inf"), logps)
     logps = tl.where(is_target, tl.load(own_logps + row, live, 0.0), logps)
-    tl.store(scores + at, z, live)
+    tl.store(logits + at, z, live)
     tl.store(out + at, tl.where(column < 0, 0.0, logps), live)

@@ -22,16 +22,16 @@ WHOLE = tl.constexpr(2.0**126)
 
 
 @triton.jit
-def _peaks(row: tl.tuple, tile: tl.tensor, live: tl.tensor) -> tl.tensor:
-    _, peaks, count, _, _, _ = row
-    return tl.load(peaks + 3 * tile.to(tl.int64) * count, live, ABSENT)
+def _maxima(row: tl.tuple, tile: tl.tensor, live: tl.tensor) -> tl.tensor:
+    _, maxima, count, _, _, _ = row
+    return tl.load(maxima + tile.to(tl.int64) * count, live, ABSENT)
 
 
 @triton.jit
-def _peak_exponents(row: tl.tuple, peak: tl.tensor, density: tl.tensor) -> tl.tensor:
+def _maximum_exponents(row: tl.tuple, maximum: tl.tensor, density: tl.tensor) -> tl.tensor:
     """The base-2 logarithm of the length that a tile's best entry would have, if lengths had no limit."""
     _, _, _, base, multiplier, _ = row
-    return (peak - base) * multiplier + (tl.log2(density) + LOG2_CERTAIN)
+    return (maximum - base) * multiplier + (tl.log2(density) + LOG2_CERTAIN)
 
 
 @triton.jit
@@ -39,13 +39,13 @@ def _lengths(
     row: tl.tuple, tile: tl.tensor, columns: tl.tensor, exponent: tl.tensor, live: tl.tensor, TRUNCATED: tl.constexpr
 ) -> tl.tensor:
     """The lengths of a tile's entries. They are rounded up, so that every entry above 0 has a chance."""
-    scores, _, _, _, multiplier, cutoff = row
-    stored = tl.load(scores + columns, live, float("-inf"))
+    logits, _, _, _, multiplier, cutoff = row
+    stored = tl.load(logits + columns, live, float("-inf"))
     if stored.dtype == tl.float32:
-        below_peak = (tl.where(stored >= cutoff, stored, ABSENT) if TRUNCATED else stored) - _peaks(row, tile, live)
+        below_maximum = (tl.where(stored >= cutoff, stored, ABSENT) if TRUNCATED else stored) - _maxima(row, tile, live)
     else:
-        below_peak = stored.to(tl.float32)
-    return tl.ceil(tl.minimum(tl.exp2(tl.fma(below_peak, multiplier, exponent)), CERTAIN)).to(tl.int32)
+        below_maximum = stored.to(tl.float32)
+    return tl.ceil(tl.minimum(tl.exp2(tl.fma(below_maximum, multiplier, exponent)), CERTAIN)).to(tl.int32)
 
 
 @triton.jit
@@ -71,7 +71,7 @@ def _measure(
         at = first + tl.arange(0, GROUP)[:, None]
         live = at < needed
         tile = tl.load(listed + at, live, 0)
-        exponent = _peak_exponents(row, _peaks(row, tile, live), density)
+        exponent = _maximum_exponents(row, _maxima(row, tile, live), density)
         lengths = _lengths(row, tile, tile * COLUMNS + tl.arange(0, COLUMNS)[None, :], exponent, live, TRUNCATED)
         tl.store(measured + tile, tl.sum(lengths, 1, keep_dims=True), live)
         first, certain = first + GROUP, certain + tl.sum(tl.sum(lengths >> LOG2_CERTAIN, 1))
@@ -173,13 +173,14 @@ def _find_entries(
 @triton.jit(
     do_not_specialize=["count", "vocabulary", "slots", "first_row"],
     do_not_specialize_on_alignment=[
-        *("logit_multipliers", "cutoffs", "targets", "bases", "rests", "totals"),
-        *("out_ids", "out_scores", "out_terms", "out_whole"),
+        *("tile_rests", "logit_multipliers", "cutoffs", "targets", "bases", "rests", "totals"),
+        *("out_ids", "out_logits", "out_terms", "out_whole"),
     ],
 )
 def draw_entries(
-    scores: tl.tensor,
-    partials: tl.tensor,
+    logits: tl.tensor,
+    tile_maxima: tl.tensor,
+    tile_rests: tl.tensor,
     logit_multipliers: tl.tensor,
     cutoffs: tl.tensor,
     targets: tl.tensor,
@@ -189,7 +190,7 @@ def draw_entries(
     seed: tl.tensor,
     scratch: tl.tensor,
     out_ids: tl.tensor,
-    out_scores: tl.tensor,
+    out_logits: tl.tensor,
     out_terms: tl.tensor,
     out_whole: tl.tensor,
     count: int,
@@ -202,24 +203,24 @@ def draw_entries(
     SLOTS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    """Write a row of `Entries` from the matmul's scores and `partials`. `scratch` is (count, 2 TILES + 5 SLOTS)."""
+    """Write a row of `Entries` from the matmul's logits and tiles. `scratch` is (count, 2 TILES + 5 SLOTS)."""
     TRUNCATED: tl.constexpr = cutoffs is not None
     index = tl.program_id(0).to(tl.int64)
     base, logit_multiplier = tl.load(bases + index), tl.load(logit_multipliers + index)
     cutoff = tl.load(cutoffs + index) if TRUNCATED else tl.full((), ABSENT, tl.float32)
-    scores += index * stride
-    row = (scores, partials + index, count, base, logit_multiplier * LOG2E, cutoff)
+    logits += index * stride
+    row = (logits, tile_maxima + index, count, base, logit_multiplier * LOG2E, cutoff)
     ends = scratch + index * (2 * TILES + 5 * SLOTS)
 
-    tiles, each = tl.cdiv(vocabulary, COLUMNS), tl.arange(0, TILES)
-    peaks = _peaks(row, each, each < tiles)
-    drop = tl.exp((base_of(peaks, floored(tl.load(targets + index)), logit_multiplier) - base) * logit_multiplier)
-    masses = tl.load(partials + (3 * each.to(tl.int64) + 1) * count + index, each < tiles, 0.0) * drop
-    masses = tl.where((masses > 0) & (peaks >= cutoff), masses, 0.0)
+    tiles, every_tile = tl.cdiv(vocabulary, COLUMNS), tl.arange(0, TILES)
+    maxima = _maxima(row, every_tile, every_tile < tiles)
+    drop = tl.exp((base_of(maxima, floored(tl.load(targets + index)), logit_multiplier) - base) * logit_multiplier)
+    masses = tl.load(tile_rests + every_tile.to(tl.int64) * count + index, every_tile < tiles, 0.0) * drop
+    masses = tl.where((masses > 0) & (maxima >= cutoff), masses, 0.0)
     sums, points = (tl.load(rests + index), tl.load(totals + index)), slots - 1
     density, lengths = _lay_out(row, (ends + TILES, ends), masses, sums, points, TRUNCATED, COLUMNS, GROUP)
     tl.debug_barrier()
-    tl.store(ends + each, tl.cumsum(lengths))
+    tl.store(ends + every_tile, tl.cumsum(lengths))
     tl.debug_barrier()
 
     # Should rounding up ever overfill the line, wider spacing keeps the estimate unbiased.
@@ -232,20 +233,20 @@ def draw_entries(
     used = tl.minimum(tl.cdiv(length - first, spacing), points)
     point, live = first + (slot - 1) * spacing, (slot > 0) & (slot <= used)
     tile, start = _find_tiles(ends, tiles, point, live, TILES)
-    extent, peak = tl.load(ends + tile, live, 0) - start, _peaks(row, tile, live)
+    extent, maximum = tl.load(ends + tile, live, 0) - start, _maxima(row, tile, live)
 
     # A short tile's units are too coarse to tell its entries apart. It is magnified, and gets a new random place.
     short = extent <= CERTAIN
-    exponent = tl.where(short, LOG2_CERTAIN, _peak_exponents(row, peak, density))
+    exponent = tl.where(short, LOG2_CERTAIN, _maximum_exponents(row, maximum, density))
     asked = (tile, exponent, tl.where(short, bits | -(2**31), point - start))
     column, magnified = _find_entries(row, ends + 2 * TILES, asked, used, TRUNCATED, COLUMNS, GROUP)
     live &= (column >= 0) & (column < vocabulary) & (column // COLUMNS == tile)
     chance = tl.where(short, extent / magnified, 1.0) * _lengths(row, tile, column, exponent, live, False) / spacing
 
-    stored = tl.load(scores + column, live, 0.0)
-    z = stored if stored.dtype == tl.float32 else stored.to(tl.float32) + peak
+    stored = tl.load(logits + column, live, 0.0)
+    z = stored if stored.dtype == tl.float32 else stored.to(tl.float32) + maximum
     at = index * slots + slot
     tl.store(out_ids + at, tl.where(live, column, 0), slot < slots)
-    tl.store(out_scores + at, tl.where(live, z, 0.0), slot < slots)
+    tl.store(out_logits + at, tl.where(live, z, 0.0), slot < slots)
     tl.store(out_terms + at, tl.where(live, tl.exp((z - base) * logit_multiplier) / chance, 0.0), slot < slots)
     tl.store(out_whole + index, density == WHOLE)

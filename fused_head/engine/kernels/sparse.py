@@ -7,7 +7,7 @@ from .common import narrow
 
 
 @triton.jit(do_not_specialize=["picks"])
-def picked_scores(
+def picked_products(
     hidden: tl.tensor,
     weight: tl.tensor,
     ids: tl.tensor,

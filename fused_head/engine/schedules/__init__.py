@@ -1,20 +1,79 @@
-"""The code of each `Schedule`."""
+"""The forward and the backward pass of a `Plan`. The autograd function and the operators both run these two."""
 
-from ..choice import Schedule
-from .base import Prepared, refuse_second_derivative
-from .early_hidden_grad import EarlyHiddenGrad
-from .one_chunk import OneChunk
-from .predicted import Predicted
-from .recompute import recompute
-from .sparse import Sparse
+import warnings
 
-__all__ = ["FORWARD_PASSES", "recompute", "refuse_second_derivative"]
+import torch
+from torch import Tensor
 
-# The schedules that prepare their gradients in the forward pass.
-FORWARD_PASSES: dict[Schedule, type[Prepared]] = {
-    Schedule.SAMPLED: Sparse,
-    Schedule.SPARSE_TOP_K: Sparse,
-    Schedule.ONE_CHUNK: OneChunk,
-    Schedule.EARLY_HIDDEN_GRAD: EarlyHiddenGrad,
-    Schedule.PREDICTED: Predicted,
-}
+from ..backends import backend_for
+from ..chunks import forward_chunk
+from ..plan import Plan, Schedule
+from ..prediction import GradPrediction, WarnOnce
+from ..problem import Inputs, Spec
+from ..stats import RowStats, Stats
+from . import dense, recompute, sparse
+from .gradients import Gradients
+
+__all__ = ["Saved", "backward", "forward"]
+
+# What the backward pass reads besides the inputs and the `RowStats`: only tensors, in named tuples.
+Saved = dense.Saved | sparse.Saved | None
+
+
+def forward(inputs: Inputs, plan: Plan, prediction: GradPrediction) -> tuple[RowStats, Saved]:
+    if not plan.spec.rows:
+        return plan.spec.stats_like(inputs.logit_multiplier), None
+    _warn_of_reduced_precision(plan.spec, inputs.hidden)
+    with torch.cuda.device_of(inputs.hidden):
+        backend = backend_for(inputs, plan.spec, plan.store)
+        # These go first, so that what they allocate is freed before the gradients' sums take its place.
+        last_rows = [forward_chunk(backend, rows, buffer=None).stats for rows in plan.forward_only]
+        first_rows: list[RowStats] = []
+        saved: Saved = None
+        if plan.schedule is Schedule.DENSE:
+            first_rows, saved = dense.forward(backend, plan, prediction)
+        elif plan.schedule is Schedule.SPARSE:
+            first_rows, saved = sparse.forward(backend, plan)
+        return RowStats.joined(first_rows + last_rows), saved
+
+
+def backward(
+    inputs: Inputs, plan: Plan, stats: RowStats, saved: list[Saved], grad_outputs: Stats, warning: WarnOnce | None
+) -> Gradients:
+    """What was `saved` is taken out of its list, so that it is freed before the gradients take their memory.
+
+    The dense schedule overwrites it, and may return it as the gradients. Without it, the logits are computed again.
+    """
+    spec = plan.spec
+    if spec.may_wait and plan.schedule is not Schedule.SPARSE:
+        # A term with a coefficient of 0 should not cost the work that was done ahead.
+        unexpected = grad_outputs.others - plan.other_grads
+        zeros = dict.fromkeys(name for name in unexpected if not getattr(grad_outputs, name).any())
+        grad_outputs = grad_outputs._replace(**zeros)  # type: ignore[arg-type]
+    with torch.cuda.device_of(inputs.hidden):
+        backend = backend_for(inputs, spec, plan.store)
+        gradients = None
+        if isinstance(kept := saved.pop(), sparse.Saved):
+            gradients = sparse.backward(backend, stats, kept, grad_outputs)
+        elif kept is not None:
+            sums = dense.backward(backend, plan, stats, kept, grad_outputs)
+            kept = None
+            gradients = sums and sums.finish()
+            if gradients is None and warning and stats.with_nans(grad_outputs.logps).isfinite().all():
+                warning.warn()
+        del kept, backend
+        gradients = gradients or recompute.backward(inputs, spec.with_known_top(), stats, grad_outputs)
+    return gradients if gradients.hidden is None else gradients._replace(hidden=spec.shard.sum(gradients.hidden))
+
+
+def _warn_of_reduced_precision(spec: Spec, hidden: Tensor) -> None:
+    """PyTorch's float32 matmuls follow a global setting, which is the user's to change and not ours."""
+    for dtype in {spec.dtype, (spec.teacher or spec).dtype} - {torch.bfloat16}:
+        precision = (torch.backends.cuda if hidden.is_cuda else torch.backends.mkldnn).matmul.fp32_precision
+        if (precision, dtype) in (("tf32", torch.float32), ("bf16", torch.float32), ("bf16", torch.float16)):
+            warnings.warn(
+                f"fused_head may be only as accurate as {precision} on {dtype} inputs, because PyTorch's float32 "
+                'matmuls are set to that precision. torch.set_float32_matmul_precision("highest") restores the '
+                "accuracy.",
+                stacklevel=1,
+            )

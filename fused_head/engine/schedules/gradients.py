@@ -1,13 +1,15 @@
-"""The two backward matmuls, and the float32 sums of their results. A gradient that is not needed costs nothing."""
+"""The two backward matmuls, and the sums of their results. A gradient that is not needed costs nothing."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..backends import Backend, ScoreGrad
+from ..backends import Backend, LogitsGrad, matmul
+from ..devices import slices
 from ..memory import BIAS_COLUMNS, rows_written_at_once
-from ..plan import even_chunks
+from ..stats import concatenated
 
 
 class Gradients(NamedTuple):
@@ -17,116 +19,163 @@ class Gradients(NamedTuple):
 
 
 class HiddenGrad:
-    """dX of the first `count` rows, which lacks each row's scale until it is finished."""
+    """dX of the first rows in float32, where each row lacks its scale until the end."""
 
-    def __init__(self, backend: Backend, count: int) -> None:
-        self._dtype, self._scale = backend.spec.grads.hidden, backend.scale
-        self._sums = backend.multiplier.new_empty(count, backend.spec.width) if self._dtype else None
-        self._row_scales: list[Tensor] = []
+    def __init__(self, backend: Backend, sums: Tensor | None, row_scale: Tensor | None = None) -> None:
+        self._backend, self.sums = backend, sums
+        self._row_scales = [] if row_scale is None else [row_scale]
 
-    def write(self, backend: Backend, chunk: slice, grad: ScoreGrad) -> None:
-        if self._sums is not None:
-            backend.matmul(grad.matrix, backend.weight, self._sums[chunk], add=False)
+    @classmethod
+    def empty(cls, backend: Backend, rows: int) -> "HiddenGrad":
+        spec = backend.spec
+        return cls(backend, backend.inputs.logit_multiplier.new_empty(rows, spec.width) if spec.grads.hidden else None)
+
+    @property
+    def row_scale(self) -> Tensor | None:
+        return concatenated(*self._row_scales) if self._row_scales else None
+
+    def write(self, rows: slice, grad: LogitsGrad) -> None:
+        """The chunks come in order."""
+        if self.sums is not None:
+            matmul(grad.matrix, self._backend.weight_for_gradient, self.sums[rows])
             self._row_scales.append(grad.row_scale)
 
-    def finish(self, factor: Tensor | None, rows: int) -> Tensor | None:
-        """The sums times one factor, or one for each row, and then zeros up to `rows`."""
-        if self._sums is None:
+    def scale_first(self, factor: Tensor | float) -> None:
+        """Multiply the rows that this was made with by one factor, or by one for each."""
+        if self.sums is not None:
+            self._row_scales[0] = self._row_scales[0] * factor
+
+    def finish(self) -> Tensor | None:
+        """In its own dtype, with zeros for any further rows."""
+        sums, row_scale, dtype = self.sums, self.row_scale, self._backend.spec.grads.hidden
+        if sums is None or row_scale is None:
             return None
-        done, width = self._sums.shape
-        row_scale = self._row_scales[0] if len(self._row_scales) == 1 else torch.cat(self._row_scales)
-        in_place = (done, self._sums.dtype) == (rows, self._dtype)
-        out = self._sums if in_place else self._sums.new_empty(rows, width, dtype=self._dtype)
-        self._scale(self._sums, row_scale if factor is None else factor * row_scale, out[:done])
+        done, rows = len(sums), len(self._backend.inputs.ids)
+        out = sums if (done, sums.dtype) == (rows, dtype) else sums.new_empty(rows, sums.shape[1], dtype=dtype)
+        self._backend.scale(sums, row_scale, out[:done])
         if done < rows:
             out[done:] = 0
         return out
 
 
-class HeadPair(NamedTuple):
-    """A matrix for dW, and one of BIAS_COLUMNS equal columns for db. Both lack the factor `scale`, if any."""
+class HeadMatrices(NamedTuple):
+    """A matrix for dW, and one of BIAS_COLUMNS equal columns for db. In float16 both lack the factor `scale`."""
 
     weight: Tensor | None
     bias: Tensor | None
     scale: Tensor | None = None
 
-    def finished(self) -> tuple[Tensor | None, Tensor | None]:
-        return self.weight, None if self.bias is None else self.bias[:, 0].contiguous()
-
 
 class HeadGrad:
-    """dW and db: summed over chunks of tokens in float32, or written once from a matrix that has every token."""
+    """dW and db: added up over chunks of tokens, with dW's sum in `dtype`, or written once from all tokens."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._spec, self._matmul, self._scale = backend.spec, backend.matmul, backend.scale
-        self._vocabulary, self._like = len(backend.weight), backend.multiplier
-        self._sums: HeadPair | None = None
+    def __init__(self, backend: Backend, dtype: torch.dtype | None, sums: HeadMatrices | None = None) -> None:
+        self._backend, self._spec, self._dtype, self.sums = backend, backend.spec, dtype, sums
 
-    def scaled(self, hidden: Tensor, row_scale: Tensor) -> HeadPair:
-        """What the transpose of a `ScoreGrad`'s matrix is multiplied with."""
-        hidden, dtype, scale = hidden[:, -self._spec.trained_width :], self._spec.matrix_dtype, None
+    def add(self, hidden: Tensor, grad: LogitsGrad, factor: float = 1.0) -> None:
+        """Multiply the sums by `factor` and add a chunk of tokens, with one rounding."""
+        if not self._spec.grads.head:
+            return
+        if self.sums and self.sums.scale is not None and factor != 1:
+            self.sums = self.sums._replace(scale=self.sums.scale * abs(factor))
+            factor = math.copysign(1, factor)
+        operands = self.operands(hidden, grad.row_scale)
+        if self.sums is None:
+            self.sums, factor = self._empty(self._dtype)._replace(scale=operands.scale), 0.0
+        for sums, operand in zip(self.sums[:2], operands[:2], strict=True):
+            if sums is not None and operand is not None:
+                matmul(grad.matrix.T, operand, sums, beta=factor)
+
+    def add_sums(self, other: "HeadGrad", factor: Tensor) -> None:
+        """Add `factor` times the sums of `other`, and take their memory if there are none here yet."""
+        assert other.sums is not None
+        scale, adds = None, self.sums is not None
+        if other.sums.scale is not None:
+            factor = factor * other.sums.scale
+            scale = self._scale_for(factor.abs())
+            factor = factor / scale
+        self.sums = self.sums or other.sums._replace(scale=scale)
+        for sums, part in zip(self.sums[:2], other.sums[:2], strict=True):
+            if sums is not None and part is not None:
+                self._backend.scale(part, factor, sums, add=adds)
+        other.sums = None
+
+    def write_all(self, hidden: Tensor, grad: LogitsGrad) -> None:
+        """From a call's only chunk."""
+        if self._spec.grads.head:
+            operands, vocabulary = self.operands(hidden, grad.row_scale), self._backend.vocabulary
+            parts = slices(0, vocabulary, rows_written_at_once(self._spec))
+            for columns in parts:
+                self.write(grad.matrix if len(parts) == 1 else grad.matrix[:, columns], operands, columns)
+
+    def write(self, matrix: Tensor, operands: HeadMatrices, columns: slice) -> None:
+        """Write the finished gradients of a chunk of the vocabulary, from a matrix that has every token."""
+        for whole, operand in zip(self.outputs()[:2], operands[:2], strict=True):
+            if whole is None or operand is None:
+                continue
+            out = whole[columns]
+            sums = out if self._spec.matmul_writes(out.dtype) else out.new_empty(out.shape, dtype=self._spec.sum_dtype)
+            matmul(matrix.T, operand, sums)
+            if operands.scale is not None:
+                self._backend.scale(sums, operands.scale, out)
+            elif sums is not out:
+                out.copy_(sums)
+
+    def outputs(self) -> HeadMatrices:
+        """What `write` writes to."""
+        self.sums = self.sums or self._empty(self._spec.grads.weight)
+        return self.sums
+
+    def operands(self, hidden: Tensor, row_scale: Tensor) -> HeadMatrices:
+        """What the transpose of a `LogitsGrad`'s matrix is multiplied with."""
+        spec, scale = self._spec, None
+        hidden, dtype = hidden[:, -spec.trained_width :], spec.matrix_dtype
         if dtype == torch.float16:
             # The products fill float16's range, whatever the loss scale.
             largest = (row_scale.abs() * torch.linalg.vector_norm(hidden, torch.inf, dim=1).clamp(min=1)).max()
-            scale = (largest / 2**15).clamp(min=torch.finfo(row_scale.dtype).tiny)
-            scale = scale if self._sums is None else scale.clamp(min=self._sums.scale)
+            scale = self._scale_for(largest / 2**15)
             row_scale = row_scale / scale
-        grads = self._spec.grads
-        return HeadPair(
-            self._scale(hidden, row_scale, row_scale.new_empty(hidden.shape, dtype=dtype)) if grads.weight else None,
-            row_scale.to(dtype)[:, None].repeat(1, BIAS_COLUMNS) if grads.bias else None,
-            scale,
+        weight = bias = None
+        if spec.grads.weight:
+            weight = self._backend.scale(hidden, row_scale, row_scale.new_empty(hidden.shape, dtype=dtype))
+        if spec.grads.bias:
+            bias = row_scale.to(dtype)[:, None].repeat(1, BIAS_COLUMNS)
+        return HeadMatrices(weight, bias, scale)
+
+    def finish(self) -> tuple[Tensor | None, Tensor | None]:
+        """In the gradients' own dtypes."""
+        (weight, bias, scale), grads = self.sums or HeadMatrices(None, None), self._spec.grads
+        self.sums = None
+        if weight is not None and scale is not None:
+            out = weight if weight.dtype == grads.weight else weight.new_empty(weight.shape, dtype=grads.weight)
+            weight = self._backend.scale(weight, scale, out)
+        if bias is not None:
+            bias = (bias[:, 0] * (1 if scale is None else scale)).to(grads.bias)
+        return None if weight is None else weight.to(grads.weight), bias
+
+    def _empty(self, weight_dtype: torch.dtype | None) -> HeadMatrices:
+        spec, like, vocabulary = self._spec, self._backend.inputs.logit_multiplier, self._backend.vocabulary
+        return HeadMatrices(
+            like.new_empty(vocabulary, spec.trained_width, dtype=weight_dtype) if spec.grads.weight else None,
+            like.new_empty(vocabulary, BIAS_COLUMNS) if spec.grads.bias else None,
         )
 
-    def add(self, hidden: Tensor, grad: ScoreGrad) -> None:
-        """Add a chunk of tokens to the float32 sums."""
-        scaled, earlier = self.scaled(hidden, grad.row_scale), self._sums
-        self._sums = (earlier or self.outputs(self._spec.sum_dtype))._replace(scale=scaled.scale)
-        for sums, factor in zip(self._sums[:2], scaled[:2], strict=True):
-            if sums is not None and factor is not None:
-                if earlier and earlier.scale is not None and scaled.scale is not None:
-                    self._scale(sums, earlier.scale / scaled.scale, sums)
-                self._matmul(grad.matrix.T, factor, sums, add=earlier is not None)
+    def _scale_for(self, least: Tensor) -> Tensor:
+        """Bring the float16 call's sums to a scale of at least `least`, and return that scale."""
+        scale = least.clamp(min=torch.finfo(least.dtype).tiny)
+        if self.sums and self.sums.scale is not None:
+            scale = scale.maximum(self.sums.scale)
+            for sums in self.sums[:2]:
+                if sums is not None:
+                    self._backend.scale(sums, self.sums.scale / scale, sums)
+            self.sums = self.sums._replace(scale=scale)
+        return scale
 
-    def finish(self, factor: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-        """The sums times `factor`, in the gradients' own dtypes."""
-        assert self._sums is not None
-        factor = self._like.new_ones(()) if factor is None else factor
-        factor = factor if self._sums.scale is None else factor * self._sums.scale
 
-        def rounded(sums: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
-            if sums is None:
-                return None
-            return self._scale(sums, factor, sums if sums.dtype == dtype else torch.empty_like(sums, dtype=dtype))
+class GradSums(NamedTuple):
+    hidden: HiddenGrad
+    head: HeadGrad
 
-        grads = self._spec.grads
-        return HeadPair(rounded(self._sums.weight, grads.weight), rounded(self._sums.bias, grads.bias)).finished()
-
-    def whole(self, hidden: Tensor, grad: ScoreGrad) -> tuple[Tensor | None, Tensor | None]:
-        """The gradients of a call's only chunk."""
-        outputs, scaled = self.outputs(), self.scaled(hidden, grad.row_scale)
-        for part in even_chunks(0, self._vocabulary, rows_written_at_once(self._spec)):
-            self.write(grad.matrix[:, part], scaled, outputs, part)
-        return outputs.finished()
-
-    def outputs(self, dtype: torch.dtype | None = None) -> HeadPair:
-        """Empty gradients, in `dtype` or their own."""
-
-        def empty(own: torch.dtype | None, width: int) -> Tensor | None:
-            return self._like.new_empty(self._vocabulary, width, dtype=dtype or own) if own else None
-
-        grads = self._spec.grads
-        return HeadPair(empty(grads.weight, self._spec.trained_width), empty(grads.bias, BIAS_COLUMNS))
-
-    def write(self, matrix: Tensor, scaled: HeadPair, outputs: HeadPair, vocab_chunk: slice) -> None:
-        """Write a finished part of `outputs`, from a matrix that has every token."""
-        for out, factor in zip(outputs[:2], scaled[:2], strict=True):
-            if out is None or factor is None:
-                continue
-            out = out[vocab_chunk]
-            sums = out if self._spec.matmul_writes(out.dtype) else torch.empty_like(out, dtype=self._spec.sum_dtype)
-            self._matmul(matrix.T, factor, sums, add=False)
-            if scaled.scale is not None:
-                self._scale(sums, scaled.scale, out)
-            elif sums is not out:
-                out.copy_(sums)
+    def finish(self) -> Gradients:
+        weight, bias = self.head.finish()
+        return Gradients(self.hidden.finish(), weight, bias)

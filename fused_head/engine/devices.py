@@ -1,21 +1,20 @@
-"""The pieces that each back end works in. A tile never depends on the batch, so a row's bits do not either."""
+"""What a device can run, and the tiles that the kernels use on it."""
 
 from functools import cache
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
 
 # Up to this hidden size a tile's epilogue takes about as long as its matmul.
 NARROW = 1024
-# The torch back end's elementwise work and upcasts go a strip at a time, so that their temporaries stay small.
-STRIP_ELEMENTS = 2**20
-# Weight rows in one of its matmuls. Short sums also keep a long tail of small terms from being rounded away in dX.
-STRIP_COLUMNS = 2048
 # The search for a row's likeliest ids narrows from tiles to groups of this many columns.
 TOP_GROUP = 16
 
 
 class Tiling(NamedTuple):
+    """A tile never depends on the batch, so a row's bits do not either."""
+
     rows: int
     columns: int
     depth: int
@@ -50,7 +49,7 @@ def tiling_on(device: torch.device, dtype: torch.dtype, width: int) -> Tiling:
         raise ImportError('The Triton back end needs Triton: install it, or pass backend="torch".') from error
     if INTERPRETED:
         return tiling_for((9, 0), dtype, width)
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+    if not runs_kernels(device):
         raise ValueError(
             f"The Triton back end needs an NVIDIA GPU of compute capability 8.0 or more, which {device} is not; "
             'pass backend="torch".'
@@ -59,13 +58,25 @@ def tiling_on(device: torch.device, dtype: torch.dtype, width: int) -> Tiling:
 
 
 @cache
+def runs_kernels(device: torch.device) -> bool:
+    return _is_nvidia(device) and torch.cuda.get_device_capability(device) >= (8, 0) and bool(find_spec("triton"))
+
+
+@cache
+def has_16_bit_matmul(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `torch.mm` multiplies in `dtype` there, and takes `out_dtype=torch.float32`."""
+    if _is_nvidia(device) and dtype == torch.bfloat16:
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return dtype.itemsize == 2 and (device.type == "cuda" or (device.type == "xpu" and torch.__version__ >= "2.13"))
+
+
+def _is_nvidia(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip
+
+
+@cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
-
-
-def strips(count: int, width: int) -> list[slice]:
-    step = max(STRIP_ELEMENTS // width, 1)
-    return [slice(start, start + step) for start in range(0, count, step)]
 
 
 def cdiv(count: int, size: int) -> int:
@@ -76,3 +87,7 @@ def cdiv(count: int, size: int) -> int:
 def power_of_2(size: int) -> int:
     """The least length of a Triton block that holds `size`."""
     return max(1 << (size - 1).bit_length(), 16)
+
+
+def slices(start: int, stop: int, size: int) -> list[slice]:
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]

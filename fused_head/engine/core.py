@@ -1,0 +1,101 @@
+"""The engine's entry point, and the autograd function that takes a plan's two passes to autograd."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..utils.tuples import map_tensors
+from . import operators, schedules
+from .memory import gradient_bytes, held_by_support
+from .plan import Plan, Schedule, check_limits, plan_call
+from .prediction import GradPrediction
+from .problem import GradDtypes, Inputs, Problem, Spec
+from .saving import load, refuse_second_derivative, save
+from .schedules.support import support_stats
+from .stats import NUM_DIFFERENTIABLE, Stats
+
+logger = logging.getLogger("fused_head")
+
+
+def run(problem: Problem, prediction: GradPrediction, full_logps: bool = False, full_logps_grad: bool = True) -> Stats:
+    """Each row's outputs.
+
+    Top-k and top-p always give the untruncated log-probs too. Under `support_ids` those take a pass over the whole
+    vocabulary, so `full_logps` must ask for them.
+    """
+    inputs, spec = problem
+    if not spec.support_size:
+        return _over_vocabulary(problem, prediction)
+    full = replace(spec, support_size=0, score_size=0, grads=spec.grads if full_logps_grad else GradDtypes())
+    full = full.beside(held_by_support(spec))
+    check_limits(spec, *[full] * full_logps)
+    stats = support_stats(inputs, _logged_plan(spec, GradPrediction()))
+    if not full_logps:
+        return stats
+    with torch.set_grad_enabled(any(full.grads)):
+        untruncated = _over_vocabulary(Problem(inputs, full), prediction.of_full_logps(stats.differentiable()))
+    return stats._replace(full_logps=untruncated.logps)
+
+
+def sharing_budget(*problems: Problem) -> list[Problem]:
+    """`problems` that are to run side by side, each with an equal part of `max_workspace`."""
+    if (budget := problems[0].spec.options.max_workspace) is None:
+        return list(problems)
+    # Autograd adds up their gradients.
+    specs = [spec.beside(gradient_bytes(spec)) for _, spec in problems]
+    if not torch.compiler.is_dynamo_compiling():
+        check_limits(*specs, parts=len(specs))
+    options = replace(specs[0].options, max_workspace=budget // len(specs))
+    return [Problem(inputs, replace(spec, options=options)) for (inputs, _), spec in zip(problems, specs, strict=True)]
+
+
+def _over_vocabulary(problem: Problem, prediction: GradPrediction) -> Stats:
+    inputs, spec = problem
+    if spec.options.grad_samples:
+        # Even with no gradient: a reentrant checkpoint runs once without one and once with, and whatever draws random
+        # numbers after the head must get the same ones both times.
+        inputs = inputs._replace(seed=torch.randint(2**62, (1,), device=inputs.hidden.device))
+    if torch.compiler.is_dynamo_compiling():
+        return operators.run(Problem(inputs, spec))
+    check_limits(spec)
+    plan = _logged_plan(spec, prediction)
+    return Stats(*HeadStats.apply(plan, prediction, inputs, inputs.hidden, inputs.weight, inputs.bias))
+
+
+def _logged_plan(spec: Spec, prediction: GradPrediction) -> Plan:
+    plan = plan_call(spec, prediction)
+    logger.debug("%s, because %s", plan.schedule.name, plan.reason, extra={"plan": plan, "prediction": prediction})
+    return plan
+
+
+class HeadStats(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, prediction: GradPrediction, inputs: Inputs, *leaves: Any) -> tuple[Any, ...]:
+        """Gives the fields of a `Stats`. `leaves` are the hidden states, the weight and the bias."""
+        stats, saved = schedules.forward(inputs, plan, prediction)
+        if any(plan.spec.grads):
+            save(ctx, inputs, stats, saved)
+            ctx.plan, ctx.warning, ctx.overwritten = plan, prediction.warning, False
+            ctx.set_materialize_grads(False)
+        # Copies, so that a caller's in-place edit cannot reach what the backward pass reads.
+        outputs = map_tensors(Tensor.clone, stats.outputs(inputs.logit_multiplier, plan.spec.outputs))
+        ctx.mark_non_differentiable(*(output for output in outputs[NUM_DIFFERENTIABLE:] if output is not None))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, logps: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        plan, (inputs, stats, *saved) = ctx.plan, load(ctx)
+        if plan.schedule is Schedule.DENSE:
+            # Its buffers become the gradients, so they serve once, and a second backward pass recomputes. Autograd
+            # would refuse that pass if it saw them change.
+            saved = [None if ctx.overwritten else map_tensors(lambda tensor: tensor.data, saved[0])]
+            ctx.overwritten = True
+        if inputs.hidden.is_cuda:
+            # A capture may need cuBLAS in this thread where its warm-up did not, and could not start it then.
+            torch.cuda.current_blas_handle()
+        grad_outputs = Stats(torch.zeros_like(inputs.logit_multiplier) if logps is None else logps, *others)
+        return None, None, None, *schedules.backward(inputs, plan, stats, saved, grad_outputs, ctx.warning)
