@@ -11,6 +11,7 @@ class TokenStats:
     """Differentiable, in the shape of `token_ids`, and 0 where masked. What was not asked for is None.
 
     `score_logps`, `top_ids` and `top_logps` have one more axis. `top_ids` is -1 where masked, and `is_top1` False.
+    `log_sum_sq_probs` has no gradient.
     """
 
     logps: Tensor
@@ -21,6 +22,7 @@ class TokenStats:
     top_logps: Tensor | None = None
     logsumexp: Tensor | None = None
     is_top1: Tensor | None = None
+    log_sum_sq_probs: Tensor | None = None
 
 
 @dataclass

@@ -27,6 +27,7 @@ def token_stats(
     top_logps: int | None = None,
     logsumexp: bool = False,
     is_top1: bool = False,
+    log_sum_sq_probs: bool = False,
     temperature: float | Tensor = 1.0,
     top_k: int | None = None,
     top_p: float | None = None,
@@ -39,7 +40,8 @@ def token_stats(
 
     Under `top_k`, `top_p` or `support_ids` both are those of the truncated softmax, and `full_logps=True` adds the
     untruncated log-probs. `score_ids` adds the log-probs at any ids, `top_logps` those of the likeliest, and
-    `logsumexp` that of the logits. `is_top1` adds whether each token is the likeliest.
+    `logsumexp` that of the logits. `is_top1` adds whether each token is the likeliest, and `log_sum_sq_probs` the
+    logarithm of the sum of the squared probabilities.
 
     `grad_samples` estimates the gradients from that many entries of each row. `chunk_size` is in tokens, and
     `max_workspace` is a memory budget in bytes. A bare `lm_head` carries no soft cap or logit scale: pass a `Head` for
@@ -53,7 +55,9 @@ def token_stats(
         top_k=top_k, top_p=top_p, chunk_size=chunk_size, max_workspace=max_workspace, backend=backend,
         grad_samples=grad_samples,
     )  # fmt: skip
-    wanted = dict(entropy=entropy, full_logps=full_logps, logsumexp=logsumexp, is_top1=is_top1)
+    wanted = dict(
+        entropy=entropy, full_logps=full_logps, logsumexp=logsumexp, is_top1=is_top1, log_sum_sq_probs=log_sum_sq_probs
+    )
     compute = _compute if has_fixed_shapes(hidden) else _outside_the_graph
     return compute(arguments, options, wanted, top_logps)
 

@@ -60,6 +60,7 @@ def exercise(count):
     token_stats(*inputs(torch.bfloat16), grad_samples=64, score_ids=support, **options).logps.sum().backward()
     token_stats(*inputs(torch.bfloat16, full=True), top_p=0.9, grad_samples=64, **options).entropy.sum().backward()
     token_stats(*inputs(torch.bfloat16, full=True), top_logps=2, **options)
+    token_stats(*inputs(torch.bfloat16), log_sum_sq_probs=True, **options)
     teacher = dict(zip(("teacher_hidden", "teacher_head"), inputs(torch.bfloat16, full=True), strict=False))
     for kind, more in dict(forward_kl={}, reverse_kl={}, jsd=dict(temperature=2.0, cross_entropy_coef=1.0)).items():
         DistillationLoss(kind, **more, **options)(*inputs(torch.bfloat16, full=True), **teacher)

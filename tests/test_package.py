@@ -27,7 +27,8 @@ SIGNATURES = {
     "gen_logps=None, rollout_weights=None, cu_seqlens=None, segment_ids=None, sequence_group=None, temperature=None, "
     "support_ids=None, score_ids=None, gen_score_logps=None, loop_weights=None, step=None, extras=None",
     token_stats: "hidden, head, token_ids, *, mask=None, cu_seqlens=None, segment_ids=None, support_ids=None, "
-    f"score_ids=None, entropy=True, full_logps=False, top_logps=None, logsumexp=False, is_top1=False, {ENGINE}",
+    f"score_ids=None, entropy=True, full_logps=False, top_logps=None, logsumexp=False, is_top1=False, "
+    f"log_sum_sq_probs=False, {ENGINE}",
     DistillationLoss: "loss_type='forward_kl', **options",
     DistillationLoss.forward: "self, hidden, head, token_ids, *, mask=None, teacher_hidden=None, teacher_head=None, "
     "teacher_ids=None, teacher_logps=None, cu_seqlens=None, segment_ids=None, sequence_group=None, step=None",
@@ -46,7 +47,7 @@ SIGNATURES = {
 }
 FIELDS = {
     LossOutput: "loss logps entropy metrics",
-    TokenStats: "logps entropy full_logps score_logps top_ids top_logps logsumexp is_top1",
+    TokenStats: "logps entropy full_logps score_logps top_ids top_logps logsumexp is_top1 log_sum_sq_probs",
     DistillationOutput: "loss divergence logps metrics",
     Tokens: "logps entropy log_ratio ratio extras",
     LogicalStep: "num_tokens num_sequences",

@@ -201,3 +201,25 @@ def test_score_ids_must_go_with_an_objective_that_can_read_them(kind, given, mes
         PolicyLoss(kind)(
             case.hidden, case.weight, case.ids, score_ids=score_ids_of(case) if given else None, **case.rollout()
         )
+
+
+@pytest.mark.every_tile(slow=True)
+@pytest.mark.parametrize("options", [{}, dict(chunk_size=3), dict(top_p=0.8), dict(support=True)], ids=str)
+def test_log_sum_sq_probs(backend, options):
+    """The targets are random, so that some rows take their base from another logit."""
+    case, options = small(torch.bfloat16, spread=8.0, bias=True), dict(options)
+    case = case.but(ids=(case.ids * torch.tensor([1, 7, 1, 11], device=DEVICE)) % len(case.weight))
+    truncation = dict(support_ids=score_ids_of(case)) if options.pop("support", False) else {}
+    hidden, weight, bias = case.leaves()
+    found = token_stats(
+        hidden, Head(weight, bias=bias), case.ids, mask=case.mask, log_sum_sq_probs=True, backend=backend,
+        **options, **truncation,
+    ).log_sum_sq_probs  # fmt: skip
+
+    def squares(dtype):
+        logits = case.logits(case.leaves(dtype)).detach()
+        kept = dense.kept_set(logits, case.ids, top_p=options.get("top_p"), **truncation)
+        return {"squares": logits.masked_fill(~kept, -torch.inf).softmax(-1).square().sum(-1).log() * case.mask}
+
+    assert not found.requires_grad
+    assert_matches({"squares": found}, squares, torch.bfloat16)

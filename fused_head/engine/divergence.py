@@ -84,7 +84,8 @@ def _add_sums(spec: Spec, chunk: Chunk, table: Tensor) -> None:
     sums, softmax, untempered = DivergenceSums(*table.unbind()), chunk.stats.softmax, None
     if (multiplier := chunk.rows.untempered_multiplier) is not None:
         base = _untempered_base(softmax)
-        untempered = Softmax.from_sums(multiplier, softmax.target, base, TileSums(base, sums.untempered_rest, 0 * base))
+        only_rest = TileSums._make([0 * base] * len(TileSums._fields))._replace(rest=sums.untempered_rest)
+        untempered = Softmax.from_sums(multiplier, softmax.target, base, only_rest)
     value = (sums.value + sums.target_value).clamp_(min=0)
     chunk.stats = chunk.stats._replace(divergence=Divergence(value, sums.rest, untempered))
 

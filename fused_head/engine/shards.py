@@ -63,6 +63,7 @@ class Shard(NamedTuple):
             maximum=ranks.maximum.amax(0),
             rest=(drop.exp() * ranks.rest).sum(0),
             moment=(drop.exp() * (ranks.moment + drop * ranks.rest)).sum(0),
+            squares=((2 * drop).exp() * ranks.squares).sum(0),
         )
         return Softmax.from_sums(multiplier, own.target, base, sums)
 

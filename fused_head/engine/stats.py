@@ -31,6 +31,7 @@ class Stats(NamedTuple):
     picked_ids: Tensor | None = None  # the ids of `score_logps`
     teacher_entropy: Tensor | None = None
     is_top1: Tensor | None = None  # whether the target is the likeliest id
+    log_sum_sq_probs: Tensor | None = None
 
     def at(self, rows: slice | Tensor) -> "Stats":
         return map_tensors(lambda values: values[rows], self)
@@ -56,6 +57,7 @@ class TileSums(NamedTuple):
     maximum: Tensor
     rest: Tensor
     moment: Tensor
+    squares: Tensor
 
 
 class Softmax(NamedTuple):
@@ -66,6 +68,7 @@ class Softmax(NamedTuple):
     maximum: Tensor  # the largest logit, which may leave the target out
     rest: Tensor  # the sum of exp(u) over all but the target: leaving it out keeps 1 - p exact as p nears 1
     moment: Tensor  # the sum of exp(u) * u over the same
+    squares: Tensor  # the sum of exp(2 u) over the same, or 0 if nothing asks for it
     total: Tensor  # `rest` with the target
     mean: Tensor  # the mean of u under the softmax
     logps: Tensor
@@ -80,6 +83,9 @@ class Softmax(NamedTuple):
         mean = (sums.moment + own.exp() * own.nan_to_num(math.nan)) / total
         logps, entropy = own - log_total, log_total - mean
         return cls(target, base, **sums._asdict(), total=total, mean=mean, logps=logps, entropy=entropy)
+
+    def log_sum_sq_probs(self) -> Tensor:
+        return torch.logaddexp(2 * self.logps, self.squares.log() - 2 * self.total.log())
 
 
 class Picks(NamedTuple):
@@ -142,6 +148,7 @@ class RowStats(NamedTuple):
             picked_ids=self.picks.ids if self.picks else None,
             teacher_entropy=self.teacher.entropy if self.teacher else None,
             is_top1=softmax.target >= softmax.maximum if "is_top1" in asked else None,
+            log_sum_sq_probs=softmax.log_sum_sq_probs() if "log_sum_sq_probs" in asked else None,
         )
 
     def with_nans(self, grad_logps: Tensor) -> Tensor:

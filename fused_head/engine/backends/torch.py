@@ -73,7 +73,9 @@ class TorchBackend(Backend):
 
     def _sums(self, maximum: Tensor, u: Tensor, terms: Tensor) -> TileSums:
         """Overwrites `u`. A logit of -inf gives the moment a NaN to skip; a real one shows in the rest."""
-        return TileSums(maximum, rest=terms.sum(1), moment=u.mul_(terms).nansum(1))
+        asked = "log_sum_sq_probs" in self.spec.outputs
+        squares = torch.linalg.vector_norm(terms, dim=1).square_() if asked else torch.zeros_like(maximum)
+        return TileSums(maximum, rest=terms.sum(1), moment=u.mul_(terms).nansum(1), squares=squares)
 
     def _cutoff(self, logits: Tensor, multiplier: Tensor) -> Tensor:
         assert self.spec.truncation is not None

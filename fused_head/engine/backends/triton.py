@@ -81,8 +81,8 @@ class TritonBackend(Backend):
             matmul.logit_tiles, (programs,), self._tiled(rows.hidden, tiling.rows, tiling.depth), weight,
             None if out is None else self._tiled(out, tiling.rows, tiling.columns // out.itemsize),
             bias, rows.ids, rows.logit_multiplier, base, table, count, width, programs, self.softcap_scale,
-            self.capped, store.value, self.weight.stride(0), tiling.rows, tiling.columns, tiling.depth, tiling.band,
-            num_warps=tiling.warps, num_stages=tiling.stages,
+            self.capped, store.value, "log_sum_sq_probs" in self.spec.outputs, self.weight.stride(0), tiling.rows,
+            tiling.columns, tiling.depth, tiling.band, num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
         return table
 

@@ -121,17 +121,18 @@ def _search(row: tl.tuple, low: tl.tensor, limit: tl.tensor, MASS: tl.constexpr,
 
 
 @triton.jit
-def _kept_sums(row: tl.tuple, cutoff: tl.tensor, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _kept_sums(row: tl.tuple, cutoff: tl.tensor, COLUMNS: tl.constexpr) -> TileSums:
     logits, order, ranked, tiles, _, base, multiplier = row
     needed = _tiles_reaching(ranked, tiles, cutoff)
-    rest, moment = tl.zeros((1024,), tl.float32), tl.zeros((1024,), tl.float32)
+    rest, moment, squares = tl.zeros((1024,), tl.float32), tl.zeros((1024,), tl.float32), tl.zeros((1024,), tl.float32)
     for first in tl.range(0, needed, 1024 // COLUMNS, loop_unroll_factor=4):
         z = _strip(logits, order, first, needed, COLUMNS)
         u = (z - base) * multiplier
         terms = tl.where(z < cutoff, 0.0, tl.exp2(u))
         rest += terms
         moment += terms * u
-    return tl.sum(rest), tl.sum(moment)
+        squares += terms * terms
+    return TileSums(maximum=base, rest=tl.sum(rest), moment=tl.sum(moment), squares=tl.sum(squares))
 
 
 @triton.jit(
@@ -168,12 +169,10 @@ def truncate_rows(
         cutoff = _search(row, tl.load(ranked + top_k - 1, top_k <= tiles, ABSENT), top_k, False, COLUMNS)
     if top_p < 1:
         if top_k > 0:
-            total = _kept_sums(row, cutoff, COLUMNS)[0] + tl.where(
-                target >= cutoff, tl.exp2((target - base) * multiplier), 0
-            )
+            own = tl.where(target >= cutoff, tl.exp2((target - base) * multiplier), 0)
+            total = _kept_sums(row, cutoff, COLUMNS).rest + own
         # All the logits under this one together weigh less than what top-p drops.
         light = base + tl.log2((1 - top_p) * total / (tiles * COLUMNS)) / multiplier
         cutoff = _search(row, tl.maximum(cutoff, light), top_p * total, True, COLUMNS)
-    rest, moment = _kept_sums(row, cutoff, COLUMNS)
     tl.store(cutoffs + index, cutoff)
-    store_fields(tile_sums + index, count, index < count, TileSums(maximum=base, rest=rest, moment=moment))
+    store_fields(tile_sums + index, count, index < count, _kept_sums(row, cutoff, COLUMNS))

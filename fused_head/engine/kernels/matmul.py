@@ -116,8 +116,8 @@ def _emit(
     CAPPED: tl.constexpr,
     STORE: tl.constexpr,
     SUMS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Store half a tile, and return its rows' sums of 2^u and 2^u * u."""
+) -> TileSums:
+    """Store half a tile, and return its rows' sums. The compiler drops those that are not used."""
     base, maximum, multiplier, own, count = row_values
     u = (z - base[:, None]) * (multiplier * LOG2E)[:, None]
     terms = tl.exp2(u)
@@ -129,7 +129,7 @@ def _emit(
         _store(values, row, column, count, stored, stored)
     elif STORE == LOGITS:
         _store(values, row, column, count, z, z - maximum[:, None])
-    return tl.sum(terms, 1), tl.sum(terms * u, 1)
+    return TileSums(maximum, tl.sum(terms, 1), tl.sum(terms * u, 1), tl.sum(terms * terms, 1))
 
 
 @triton.jit
@@ -173,6 +173,7 @@ def _epilogue(
     tile_sums: tl.tensor,
     CAPPED: tl.constexpr,
     STORE: tl.constexpr,
+    SQUARES: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> None:
     _, _, _, count, vocabulary, softcap_scale = call
@@ -195,10 +196,11 @@ def _epilogue(
         base = base_of(maximum, floored(base), multiplier)
     left, right = _halves(z)
     row_values, middle = (base, maximum, multiplier, own, count), first + left.shape[1]
-    rest, moment = _emit(left, row_values, values, top, first, CAPPED, STORE, tile_sums is not None)
-    more_rest, more_moment = _emit(right, row_values, values, top, middle, CAPPED, STORE, tile_sums is not None)
+    one = _emit(left, row_values, values, top, first, CAPPED, STORE, tile_sums is not None)
+    other = _emit(right, row_values, values, top, middle, CAPPED, STORE, tile_sums is not None)
     if tile_sums is not None:
-        sums = TileSums(maximum=maximum, rest=rest + more_rest, moment=moment + more_moment)
+        squares = one.squares + other.squares if SQUARES else tl.zeros_like(maximum)
+        sums = TileSums(maximum=maximum, rest=one.rest + other.rest, moment=one.moment + other.moment, squares=squares)
         stride = tl.cast(tl.cdiv(vocabulary, z.shape[1]), tl.int64) * count
         store_fields(tile_sums + j.to(tl.int64) * count + rows, stride, rows < count, sums)
 
@@ -222,6 +224,7 @@ def logit_tiles(
     softcap_scale: float,
     CAPPED: tl.constexpr,
     STORE: tl.constexpr,
+    SQUARES: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -250,7 +253,7 @@ def logit_tiles(
             finished += programs
             i, j = _corner(finished, row_tiles, column_tiles, BAND)
             row_inputs = _row_inputs(call, i, ROWS)
-        _epilogue(z, i, j, call, row_inputs, values, bias, tile_sums, CAPPED, STORE, EDGE=False)
+        _epilogue(z, i, j, call, row_inputs, values, bias, tile_sums, CAPPED, STORE, SQUARES, EDGE=False)
     if tile_sums is not None:
         # Tiles that reach past the vocabulary need a mask, and get a loop of their own. A run-time branch in the
         # loop above makes Triton 3.6 misplace its wait for the matmul.
@@ -258,4 +261,4 @@ def logit_tiles(
         for edge in range(programs - 1 - tl.program_id(0), edge_tiles, programs):
             z = _product(hidden, weight, edge, column_tiles, call, WIDTH, ROWS, COLUMNS, DEPTH)
             row_inputs = _row_inputs(call, edge, ROWS)
-            _epilogue(z, edge, column_tiles, call, row_inputs, values, bias, tile_sums, CAPPED, STORE, EDGE=True)
+            _epilogue(z, edge, column_tiles, call, row_inputs, values, bias, tile_sums, CAPPED, STORE, SQUARES, True)

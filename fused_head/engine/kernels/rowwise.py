@@ -37,6 +37,7 @@ def merge_tiles(
     base = base_of(maximum, floored(target), multiplier)
 
     rests, moments = tl.zeros((TILES, ROWS), tl.float32), tl.zeros((TILES, ROWS), tl.float32)
+    squares = tl.zeros((TILES, ROWS), tl.float32)
     for first in range(0, tiles, TILES):
         inside = (first + lanes < tiles) & live[None, :]
         tile = TileSums(*load_fields(tile_sums + (first + lanes) * count + rows[None, :], stride, inside, TILE_SUMS))
@@ -44,6 +45,7 @@ def merge_tiles(
         drop = (tile_base - base[None, :]) * (multiplier * LOG2E)[None, :]
         rests += tl.exp2(drop) * tile.rest
         moments += tl.exp2(drop) * (tile.moment + drop * tile.rest)
+        squares += tl.exp2(2 * drop) * tile.squares
     rest, moment = tl.sum(rests, 0), tl.sum(moments, 0) * LN2
 
     own = (target - base) * multiplier
@@ -59,6 +61,7 @@ def merge_tiles(
         maximum=maximum,
         rest=rest,
         moment=moment,
+        squares=tl.sum(squares, 0),
         total=total,
         mean=mean,
         logps=own - log_total,
@@ -97,7 +100,7 @@ def sum_tiles_again(
         rest, moment = tl.where(again, tl.sum(terms, 1), rest), tl.where(again, tl.sum(terms * u, 1), moment)
     # Several threads hold each row's sums, and all must have read them.
     tl.debug_barrier()
-    store_fields(tile_sums, field_stride, live, TileSums(maximum=maximum, rest=rest, moment=moment))
+    store_fields(tile_sums, field_stride, live, TileSums(maximum, rest, moment, tl.zeros_like(rest)))
 
 
 @triton.jit(

@@ -39,6 +39,8 @@ def support_stats(inputs: Inputs, plan: Plan) -> Stats:
         places = torch.searchsorted(support, wanted).clamp_(max=spec.support_size - 1)
         score_logps = logps.gather(1, places).masked_fill(support.gather(1, places) != wanted, -torch.inf)
         stats = stats._replace(score_logps=score_logps.masked_fill(inputs.score_ids < 0, 0))
+    if "log_sum_sq_probs" in spec.outputs:
+        stats = stats._replace(log_sum_sq_probs=(2 * logps.detach()).logsumexp(1))
     stats = map_tensors(lambda output: output.to(product.dtype), stats)
     return stats._replace(is_top1=own >= logps.amax(1)) if "is_top1" in spec.outputs else stats
 

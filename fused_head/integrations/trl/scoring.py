@@ -110,6 +110,7 @@ class FusedCall:
         truncated = support_ids is not None or top_k > 0 or top_p < 1
         outputs: dict[str, Any] = {"label_mask": mask}
         if not truncated or set(self.outputs) != {"log_probs"}:
+            asked = [name for name in ("entropy", "is_top1", "log_sum_sq_probs") if name in self.outputs]
             if self.expectation.loss is not None and not truncated and score_ids is None:
                 given, length = self.expectation.arguments, token_ids.shape[1]
                 arguments = {name: with_prompt(value, length, hidden.device) for name, value in given.items()}
@@ -117,17 +118,13 @@ class FusedCall:
                     hidden, head, token_ids, mask=mask, temperature=self.temperature, **arguments
                 )
             else:
-                stats = stats_at(score_ids=None if truncated else score_ids, is_top1="is_top1" in self.outputs, **whole)
+                stats = stats_at(score_ids=None if truncated else score_ids, **dict.fromkeys(asked, True), **whole)
             outputs["log_probs"] = stats.logps
             if stats.score_logps is not None:
                 outputs["score_log_probs"] = stats.score_logps
-            outputs |= {name: getattr(stats, name) for name in ("entropy", "is_top1") if name in self.outputs}
-        with torch.no_grad():
-            if "log_sum_sq_probs" in self.outputs:
-                # At half the temperature, a token's probability is p^2 / sum(p^2).
-                sharper = stats_at(temperature=self.temperature / 2, **whole)
-                outputs["log_sum_sq_probs"] = 2 * outputs["log_probs"] - sharper.logps
-            if "mean_logits" in self.outputs:
+            outputs |= {name: getattr(stats, name) for name in asked}
+        if "mean_logits" in self.outputs:
+            with torch.no_grad():
                 outputs["mean_logits"] = torch.where(mask, _mean_logits(hidden, head) / self.temperature, 0)
         if truncated:
             # Over given ids the exact gradient is already sparse.
