@@ -1,5 +1,9 @@
-"""Each contender makes a step: a function that runs a job forward and backward, and returns log-probs, dX and dW."""
+"""Each contender makes a step: a function that runs a job forward and backward, and returns log-probs, dX and dW.
 
+Ours take the package as well, which may be an earlier release.
+"""
+
+from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -8,7 +12,7 @@ import fused_head
 from fused_head.engine import devices
 from fused_head.engine import problem as engine_problem
 
-from .jobs import problem_for
+from .jobs import inputs_for
 from .workloads import DEVICE, data_for
 
 
@@ -17,7 +21,7 @@ def floors(workload, with_teacher):
     data = data_for(workload)
     # Many CPUs only emulate bf16.
     dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
-    hidden = data.hidden.flatten(0, 1).to(dtype)
+    hidden = (data.hidden[data.mask] if workload.lengths else data.hidden.flatten(0, 1)).to(dtype)
     weight = torch.nn.functional.pad(data.weight.to(dtype), (0, 0, 0, -len(data.weight) % 128))
     sizes = {min(size, len(hidden)) for size in (4096, len(hidden)) if size * len(weight) < 2**33}
     logits, d_hidden, d_weight = hidden.new_empty(max(sizes), len(weight)), torch.empty_like(hidden), weight.clone()
@@ -38,8 +42,9 @@ def floors(workload, with_teacher):
 
 def step_of(job, forward):
     """`forward` takes the hidden states and the weight, and returns the loss and the log-probs."""
-    data, problem = data_for(job.workload), problem_for(job)
-    hidden = problem.hidden.detach().requires_grad_(job.mode != "score")
+    data = data_for(job.workload)
+    hidden = data.hidden.repeat(job.loops, 1, 1, 1) if job.loops else data.hidden
+    hidden = hidden.detach().requires_grad_(job.mode != "score")
     weight = data.weight.detach().requires_grad_(job.mode == "train")
 
     def step():
@@ -54,7 +59,7 @@ def step_of(job, forward):
 
 def under_own_loss(job, logps_of):
     """A step for a kernel that gives log-probs, with off-policy GRPO in plain PyTorch on top."""
-    data, inputs = data_for(job.workload), problem_for(job).inputs
+    data, inputs = data_for(job.workload), inputs_for(job)
     weights = data.mask / data.mask.sum(1, keepdim=True) / len(data.mask)
     advantages = inputs["advantages"][:, None]
 
@@ -66,28 +71,40 @@ def under_own_loss(job, logps_of):
     return step_of(job, forward)
 
 
-def policy_loss(job):
-    data, inputs = data_for(job.workload), problem_for(job).inputs
-    loss_fn = fused_head.PolicyLoss(job.loss_type, **dict(job.options))
+def policy_loss(job, package=fused_head):
+    data, inputs = data_for(job.workload), inputs_for(job)
+    loss_fn = package.PolicyLoss(job.loss_type, **dict(job.options))
 
     def forward(hidden, weight):
-        out = loss_fn(hidden, fused_head.Head(weight, softcap=data.softcap), data.ids, mask=data.mask, **inputs)
+        out = loss_fn(hidden, package.Head(weight, softcap=data.softcap), data.ids, mask=data.mask, **inputs)
         return out.loss, out.logps
 
     return step_of(job, forward)
 
 
-def before_hopper(job):
+def mean_cross_entropy(job, loss_of):
+    """A step for a function from flat hidden states, the weight and flat ids to the mean loss."""
+    ids = data_for(job.workload).ids.flatten()
+    return step_of(job, lambda hidden, weight: (loss_of(hidden.flatten(0, 1), weight, ids), None))
+
+
+def linear_cross_entropy(job, package=fused_head):
+    return mean_cross_entropy(job, partial(package.linear_cross_entropy, **dict(job.options)))
+
+
+def before_hopper(job, package=fused_head):
     """The first matmul as an A100 or an L40 runs it: their tile, and loads through pointers."""
+    if package is not fused_head:
+        raise NotImplementedError("needs the engine's private names")
     step, tile = policy_loss(job), devices.tiling_for((8, 0), job.workload.dtype, job.workload.width)
     return patch.object(engine_problem, "tiling_on", lambda *_: tile)(step)
 
 
-def captured(job):
+def captured(job, package=fused_head):
     """The whole step in a CUDA graph."""
     if DEVICE != "cuda":
-        return policy_loss(job)
-    step, graph, stream = policy_loss(job), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        return policy_loss(job, package)
+    step, graph, stream = policy_loss(job, package), torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step()
@@ -97,13 +114,13 @@ def captured(job):
     return lambda _=step: graph.replay() or results
 
 
-def token_stats(job):
-    return under_own_loss(job, lambda *arguments: fused_head.token_stats(*arguments, **dict(job.options)).logps)
+def token_stats(job, package=fused_head):
+    return under_own_loss(job, lambda *arguments: package.token_stats(*arguments, **dict(job.options)).logps)
 
 
-def distillation_loss(job):
-    data, inputs = data_for(job.workload), problem_for(job).inputs
-    loss_fn = fused_head.DistillationLoss(job.loss_type, **dict(job.options))
+def distillation_loss(job, package=fused_head):
+    data, inputs = data_for(job.workload), inputs_for(job)
+    loss_fn = package.DistillationLoss(job.loss_type, **dict(job.options))
 
     def forward(hidden, weight):
         out = loss_fn(hidden, weight, data.ids, mask=data.mask, **inputs)

@@ -10,13 +10,16 @@ from tests import dense
 from .workloads import DEVICE, Workload, data_for
 
 ROWS = 1024
+DIVERGENCES = ("forward_kl", "reverse_kl", "jsd")
+# They change how the answer is found, and not the answer.
+ENGINE_OPTIONS = ("backend", "chunk_size", "max_workspace", "grad_samples", "metrics", "top_logps")
 
 
 @dataclass(frozen=True)
 class Job:
     """`given` names the log-probs that the call gets. `mode` is "train", "frozen" (the head) or "score".
 
-    On a workload with a teacher, `loss_type` is a divergence, and `top` says that only the teacher's top K is given.
+    `loss_type` may be a divergence, and `top` then says that only the teacher's top K is given.
     """
 
     workload: Workload = field(default_factory=Workload)
@@ -29,105 +32,156 @@ class Job:
     loops: int | None = None
     top: int | None = None
 
+    @property
+    def question(self):
+        """What all jobs with the same inputs and the same answer have in common."""
+        options = tuple(each for each in self.options if each[0] not in ENGINE_OPTIONS)
+        return replace(self, options=options, mode="train")
+
+    @property
+    def whole_teacher(self):
+        return bool(self.workload.teacher_width) and not self.top
+
 
 def job(loss_type="grpo", *, on=None, **options):
     own = {each.name: options.pop(each.name) for each in fields(Job) if each.name in options}
     return Job(on or Workload(), loss_type, tuple(options.items()), **own)
 
 
-@dataclass(frozen=True)
-class Problem:
-    """A job's tensors. `inputs` are the loss call's keywords, and `exact` the log-probs, dX and dW."""
-
-    hidden: torch.Tensor
-    inputs: dict
-    exact: tuple
+def inputs_for(job):
+    """The loss call's keywords."""
+    return _inputs(job.question)
 
 
-def _stats(data, hidden, weight, rows, top_k, top_p, support):
-    logits = dense.logits_of(hidden, weight, softcap=data.softcap)
-    ids, mask = data.ids.flatten()[rows], data.mask.flatten()[rows]
-    if support is not None:
-        kept = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, support[rows], True)
-        logits = logits.masked_fill(~kept, -torch.inf)
-    return dense.stats(logits, ids, mask, top_k=top_k, top_p=top_p)
+def exact_for(job):
+    """The log-probs, dX and dW."""
+    question, options = job.question, dict(job.question.options)
+    if job.loss_type == "cross_entropy":
+        return _cross_entropy(question)
+    if job.loss_type in DIVERGENCES:
+        return _divergence(question)
+    if kind := options.pop("distillation", None):
+        logps, *policy = _policy_loss(replace(question, options=tuple(options.items())))
+        return logps, *map(torch.add, policy, _divergence(Job(job.workload, kind))[1:])
+    return _policy_loss(question)
 
 
 def _chunks(data):
     return [slice(start, start + ROWS) for start in range(0, data.ids.numel(), ROWS)]
 
 
-@lru_cache(maxsize=1)
-def _scored(workload, top_k, top_p, picks):
-    """The float64 statistics, and the sampler's kept sets: the best tokens and the sampled one."""
-    data, support = data_for(workload), None
-    hidden, weight = data.hidden.flatten(0, 1), data.weight.double()
-    if picks:
-        best = ((hidden[at] @ data.weight.T).scatter(1, data.ids.view(-1, 1)[at], torch.inf) for at in _chunks(data))
-        support = torch.cat([logits.topk(picks).indices for logits in best])
-    parts = [_stats(data, hidden[at].double(), weight, at, top_k, top_p, support) for at in _chunks(data)]
-    return [torch.cat(each).view_as(data.ids) for each in zip(*parts, strict=True)], support
-
-
-def problem_for(job):
-    return _distillation(replace(job, options=())) if job.workload.teacher_width else _policy_loss(job)
+def _truncation(job):
+    return dict(job.options).get("top_k"), dict(job.options).get("top_p"), job.support
 
 
 @lru_cache(maxsize=1)
-def _distillation(job):
-    data, d_hidden, logps, cached = data_for(job.workload), [], [], []
-    weight, teacher_weight = data.weight.double().requires_grad_(), data.teacher[1].double()
+def _support(workload, size):
+    """The sampler's kept sets: the best tokens and the sampled one."""
+    data = data_for(workload)
+    hidden, ids = data.hidden.flatten(0, 1), data.ids.view(-1, 1)
+    best = ((hidden[at] @ data.weight.T).scatter(1, ids[at], torch.inf) for at in _chunks(data))
+    return torch.cat([logits.topk(size).indices for logits in best])
+
+
+def _stats(workload, hidden, weight, at, top_k, top_p, support):
+    data = data_for(workload)
+    logits = dense.logits_of(hidden, weight, softcap=data.softcap)
+    if support:
+        kept = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, _support(workload, support)[at], True)
+        logits = logits.masked_fill(~kept, -torch.inf)
+    return dense.stats(logits, data.ids.flatten()[at], data.mask.flatten()[at], top_k=top_k, top_p=top_p)
+
+
+@lru_cache(maxsize=4)
+def _scored(workload, dtype, *truncation):
+    """The statistics of every token, from a matmul in `dtype`."""
+    data = data_for(workload)
+    hidden, weight = data.hidden.flatten(0, 1).to(dtype), data.weight.to(dtype)
+    parts = [_stats(workload, hidden[at], weight, at, *truncation) for at in _chunks(data)]
+    return [torch.cat(each).view_as(data.ids) for each in zip(*parts, strict=True)]
+
+
+@lru_cache(maxsize=2)
+def _inputs(job):
+    data, inputs = data_for(job.workload), {}
+    if job.top:
+        hidden, weight = data.teacher[0].flatten(0, 1), data.teacher[1]
+        tops = [(hidden[at] @ weight.T).float().log_softmax(1).topk(job.top) for at in _chunks(data)]
+        logps, ids = (torch.cat(each).view(*data.ids.shape, -1) for each in zip(*tops, strict=True))
+        inputs |= dict(teacher_ids=ids, teacher_logps=logps)
+    elif job.whole_teacher:
+        inputs |= dict(teacher_hidden=data.teacher[0], teacher_head=data.teacher[1])
+    if job.loss_type in (*DIVERGENCES, "cross_entropy"):
+        return inputs
+    generator = torch.Generator(DEVICE).manual_seed(1)
+    for name in job.given:
+        logps = _scored(job.workload, job.workload.dtype, *_truncation(job))[2 if name == "ref" else 0]
+        inputs[f"{name}_logps"] = logps + 0.05 * torch.randn(data.ids.shape, generator=generator, device=DEVICE)
+    if job.support:
+        inputs["support_ids"] = _support(job.workload, job.support).view(*data.ids.shape, -1)
+    return inputs | {"advantages": data.advantages}
+
+
+def _differentiated(data, share):
+    """`share` takes a chunk's hidden states, the weight and its slice. It returns its loss and its log-probs."""
+    weight, logps, d_hidden = data.weight.double().requires_grad_(), [], []
     for at in _chunks(data):
         rows = data.hidden.flatten(0, 1)[at].double().requires_grad_()
-        logq = (rows @ weight.T).log_softmax(1)
-        logp = (data.teacher[0].flatten(0, 1)[at].double() @ teacher_weight.T).log_softmax(1)
-        logps.append(logq.detach().gather(1, data.ids.view(-1, 1)[at]))
-        if job.top:
-            logp, ids = logp.float().topk(job.top)
-            cached.append((ids, logp))
-            logq, logp = (dense.top_k_outcomes(each, "bucket") for each in (logq.gather(1, ids), logp.double()))
-        (dense.divergence(job.loss_type, logq, logp).sum() / data.ids.numel()).backward()
+        loss, found = share(rows, weight, at)
+        loss.backward()
+        logps.append(found.detach())
         d_hidden.append(rows.grad)
-    names = ("teacher_ids", "teacher_logps") if job.top else ("teacher_hidden", "teacher_head")
-    given = [torch.cat(each).view(*data.ids.shape, -1) for each in zip(*cached, strict=True)] or data.teacher
-    exact = torch.cat(logps).view_as(data.ids), torch.cat(d_hidden), weight.grad
-    return Problem(data.hidden, dict(zip(names, given, strict=True)), exact)
+    return torch.cat(logps).view_as(data.ids), torch.cat(d_hidden), weight.grad
+
+
+@lru_cache(maxsize=1)
+def _cross_entropy(job):
+    data = data_for(job.workload)
+
+    def share(rows, weight, at):
+        logits, ids = rows @ weight.T, data.ids.flatten()[at]
+        loss = torch.nn.functional.cross_entropy(logits, ids, reduction="sum", **dict(job.options))
+        return loss / data.ids.numel(), -torch.nn.functional.cross_entropy(logits.detach(), ids, reduction="none")
+
+    return _differentiated(data, share)
+
+
+@lru_cache(maxsize=1)
+def _divergence(job):
+    data = data_for(job.workload)
+    teacher_hidden, teacher_weight = (each.flatten(0, -2).double() for each in data.teacher)
+
+    def share(rows, weight, at):
+        logq = full = (rows @ weight.T).log_softmax(1)
+        if job.top:
+            ids, top = (_inputs(job)[name].flatten(0, 1)[at] for name in ("teacher_ids", "teacher_logps"))
+            logq = torch.cat([full.gather(1, ids), full.scatter(1, ids, -torch.inf).logsumexp(1, keepdim=True)], 1)
+            logp = torch.cat([top, (1 - top.double().exp().sum(1, keepdim=True)).clamp(min=0).log()], 1)
+        else:
+            logp = (teacher_hidden[at] @ teacher_weight.T).log_softmax(1)
+        loss = dense.divergence(job.loss_type, logq, logp).sum() / data.ids.numel()
+        return loss, full.detach().gather(1, data.ids.view(-1, 1)[at])
+
+    return _differentiated(data, share)
 
 
 @lru_cache(maxsize=1)
 def _policy_loss(job):
-    data, options = data_for(job.workload), dict(job.options)
-    truncation = options.get("top_k"), options.get("top_p")
-    stats, support = _scored(job.workload, *truncation, job.support)
-    generator = torch.Generator(DEVICE).manual_seed(1)
-    inputs = {} if job.loss_type == "cross_entropy" else {"advantages": data.advantages}
-    for name in job.given:
-        noise = 0.05 * torch.randn(data.ids.shape, generator=generator, device=DEVICE)
-        inputs[f"{name}_logps"] = stats[2 if name == "ref" else 0].float() + noise
-
+    data, stats = data_for(job.workload), _scored(job.workload, torch.float64, *_truncation(job))
+    inputs = {name: each for name, each in _inputs(job).items() if name == "advantages" or name.endswith("_logps")}
     leaves = [each.clone().requires_grad_() for each in stats]
-    more = {}
     if job.loops:
         # Every loop has the same hidden states, so the last one's log-probs stand for the others' too.
         leaves.append(stats[0].clone().requires_grad_())
-        more["policy"] = -data.advantages[:, None] * (leaves[0] + (job.loops - 1) * leaves[3]) / job.loops
-    loss = job.loss_scale * dense.loss(job.loss_type, options, *leaves[:3], data.mask, **inputs, **more)
+        inputs["policy"] = -data.advantages[:, None] * (leaves[0] + (job.loops - 1) * leaves[3]) / job.loops
+    loss = job.loss_scale * dense.loss(job.loss_type, dict(job.options), *leaves[:3], data.mask, **inputs)
     grad_outputs = [each.flatten() for each in torch.autograd.grad(loss, leaves, materialize_grads=True)]
     if job.loops:
         grad_outputs[0] = grad_outputs[0] + grad_outputs.pop()
+    used = [index for index, each in enumerate(grad_outputs) if each.any()]
 
-    hidden, weight = (each.double().requires_grad_() for each in (data.hidden.flatten(0, 1), data.weight))
-    d_hidden = []
-    for at in _chunks(data) if job.mode != "score" else []:
-        rows = hidden[at].detach().requires_grad_()
-        found = _stats(data, rows, weight, at, *truncation, support)
-        sum(
-            (each * grad_output[at]).sum()
-            for each, grad_output in zip(found, grad_outputs, strict=True)
-            if grad_output.any()
-        ).backward()
-        d_hidden.append(rows.grad)
-    if support is not None:
-        inputs["support_ids"] = support.view(*data.ids.shape, -1)
-    stacked = data.hidden.repeat(job.loops, 1, 1, 1) if job.loops else data.hidden
-    return Problem(stacked, inputs, (stats[0], torch.cat(d_hidden) if d_hidden else None, weight.grad))
+    def share(rows, weight, at):
+        found = _stats(job.workload, rows, weight, at, *_truncation(job))
+        return sum((found[index] * grad_outputs[index][at]).sum() for index in used), found[0]
+
+    return _differentiated(data, share)

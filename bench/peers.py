@@ -1,5 +1,6 @@
 """Other libraries' ways to the same log-probs and gradients. They are only called."""
 
+import logging
 import math
 import sys
 from importlib import import_module
@@ -7,8 +8,8 @@ from importlib.util import find_spec, module_from_spec
 
 import torch
 
-from .contenders import step_of, under_own_loss
-from .jobs import problem_for
+from .contenders import mean_cross_entropy, step_of, under_own_loss
+from .jobs import inputs_for
 from .workloads import DEVICE, data_for
 
 
@@ -31,6 +32,12 @@ def _require(job, *, cap=False, cpu=False):
         raise NotImplementedError("needs a GPU")
 
 
+def _compiled(function):
+    # Dynamo runs a function eagerly once it has met eight shapes.
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False)
+
+
 def _full_logps(softcap):
     def logps(hidden, weight, ids):
         logits = (hidden @ weight.T).float()
@@ -45,7 +52,7 @@ def full_logits(job):
 
 
 def full_logits_compiled(job):
-    return under_own_loss(job, torch.compile(_full_logps(job.workload.softcap), dynamic=False))
+    return under_own_loss(job, _compiled(_full_logps(job.workload.softcap)))
 
 
 def torch_linear_cross_entropy(job):
@@ -70,7 +77,7 @@ def liger_grpo(job):
     _require(job, cpu=True)
     from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
 
-    data, inputs = data_for(job.workload), problem_for(job).inputs
+    data, inputs = data_for(job.workload), inputs_for(job)
     loss_fn = LigerFusedLinearGRPOLoss(beta=0.0, use_ref_model=False, loss_type="grpo")
     arguments = data.ids, data.mask.float(), inputs["advantages"]
     return step_of(job, lambda *head: (loss_fn(*head, *arguments, old_per_token_logps=inputs["old_logps"])[0], None))
@@ -102,6 +109,35 @@ def cut_cross_entropy(job):
     return under_own_loss(job, lambda *arguments: -linear_cross_entropy(*arguments, **options))
 
 
+def full_cross_entropy_compiled(job):
+    return mean_cross_entropy(job, _compiled(lambda x, w, y: torch.nn.functional.cross_entropy((x @ w.T).float(), y)))
+
+
+def quack(job):
+    """Without its autotuning."""
+    _require(job)
+    # What quack 0.6.5 asks for under nvidia-cutlass-dsl 4.7.0.
+    logging.Logger.__quack_semantic_key__ = lambda self: self.name
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+    return mean_cross_entropy(job, lambda *arguments: chunked_linear_cross_entropy(*arguments, tuned=False))
+
+
+def liger_cross_entropy(job):
+    _require(job)
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+    loss_fn = LigerFusedLinearCrossEntropyLoss()
+    return mean_cross_entropy(job, lambda hidden, weight, ids: loss_fn(weight, hidden, ids))
+
+
+def cut_cross_entropy_mean(job):
+    _require(job)
+    from cut_cross_entropy import linear_cross_entropy
+
+    return mean_cross_entropy(job, linear_cross_entropy)
+
+
 def _under_teacher(job, divergence):
     """`divergence` takes the student's flat hidden states and weight, the teacher's, and the peers' beta."""
     hidden, weight = data_for(job.workload).teacher
@@ -123,7 +159,7 @@ def _full_divergence(hidden, weight, teacher_hidden, teacher_weight, beta):
 
 def full_divergence_compiled(job):
     _require(job)
-    return _under_teacher(job, torch.compile(_full_divergence, dynamic=False))
+    return _under_teacher(job, _compiled(_full_divergence))
 
 
 def trl_divergence(job):

@@ -4,6 +4,7 @@ import html
 import json
 import platform
 import re
+from functools import cache
 from importlib.metadata import distributions
 
 import torch
@@ -11,14 +12,17 @@ import torch
 from .workloads import DEVICE
 
 FORMAT_VERSION = 1
-LIBRARIES = ("torch", "triton", "transformers", "trl", "liger_kernel", "verl", "cut_cross_entropy")
+LIBRARIES = ("torch", "triton", "transformers", "trl", "liger_kernel", "verl", "cut_cross_entropy", "quack_kernels")
 COLUMNS = {
     "ms": ("ms", ",.1f"),
     "baseline_ms": ("baseline ms", ",.1f"),
     "ratio": ("ratio", ".3f"),
+    "rival_ratio": ("over quack, in turns", ".3f"),
+    "earlier_ratio": ("over earlier", ".3f"),
     "tokens_per_second": ("tokens a second", ",.0f"),
     "tokens": ("tokens", ","),
     "peak_gib": ("peak GiB", ".2f"),
+    "earlier_peak_gib": ("earlier GiB", ".2f"),
     "logp": ("log-prob error", ".1e"),
     "d_hidden": ("dX error", ".1e"),
     "d_weight": ("dW error", ".1e"),
@@ -43,15 +47,18 @@ ROW_FIELDS = {"table": str, "name": str, "absent": str, "errors": dict, "reward_
 CELL_FIELDS = {name: int if style == "d" else NUMBER for name, (_, style) in COLUMNS.items()}
 
 
-def save(path, rows):
-    installed = {each.name.replace("-", "_"): each.version for each in distributions()}
-    results = {
-        "format_version": FORMAT_VERSION,
+@cache
+def machine():
+    # The first on the path is the one that is imported.
+    installed = {each.name.replace("-", "_"): each.version for each in reversed(list(distributions()))}
+    return {
         "device": torch.cuda.get_device_name() if DEVICE == "cuda" else f"CPU ({platform.machine()})",
         "versions": {name: installed[name] for name in LIBRARIES if name in installed},
-        "rows": rows,
     }
-    write(path, results)
+
+
+def save(path, rows):
+    write(path, {"format_version": FORMAT_VERSION, **machine(), "rows": rows})
 
 
 def write(path, results):
@@ -105,5 +112,8 @@ def table(rows):
     lines = [["", *(COLUMNS[name][0] for name in shown)], ["---", *["--:"] * len(shown)]]
     for row in flat:
         cells = [format(row[name], COLUMNS[name][1]) if name in row else "" for name in shown]
-        lines.append([row["name"], *(cells if any(cells) else [row.get("absent", "not measured"), *cells[1:]])])
+        label = row["name"] + " (out of bounds)" * bool(row.get("missed"))
+        lines.append(
+            [label, *(cells if any(cells) and "absent" not in row else [row.get("absent", "not measured"), *cells[1:]])]
+        )
     return "\n".join(f"| {' | '.join(map(escaped, line))} |" for line in lines)

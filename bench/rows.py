@@ -1,7 +1,7 @@
-"""Every row of the benchmark, by table. Rows that share a workload are adjacent, so that it is built once."""
+"""Every row of the benchmark, by table."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -9,7 +9,7 @@ from . import contenders, peers
 from .jobs import Job, job
 from .workloads import Workload
 
-FOUR = ("grpo", "cispo", "sapo", "gspo")
+MIB = 2**20
 PEERS = {
     "full logits, eager": peers.full_logits,
     "full logits, compiled": peers.full_logits_compiled,
@@ -20,29 +20,30 @@ PEERS = {
     "verl": peers.verl,
     "cut-cross-entropy": peers.cut_cross_entropy,
 }
-HEADS = {
-    "Qwen2.5-0.5B": Workload(width=896),
-    "Llama-3-8B": Workload(width=4096, vocabulary=128_256),
-    "Gemma-2-2B": Workload(width=2304, vocabulary=256_000, softcap=30.0),
-    "GPT-2": Workload(width=768, vocabulary=50_257),
+CROSS_ENTROPY_PEERS = {
+    "quack": peers.quack,
+    "full logits, compiled": peers.full_cross_entropy_compiled,
+    "Liger": peers.liger_cross_entropy,
+    "cut-cross-entropy": peers.cut_cross_entropy_mean,
 }
-RECIPE = dict(beta=0.04, rollout_correction="token_truncate", truncated_importance_sampling_ratio=2.0)
-RECIPE["given"] = ("old", "ref", "gen")
+REAL, QWEN = Workload(real=True), Workload(width=896)
+KL = dict(beta=0.04, given=("old", "ref"))
+# A clipped sequence would have no gradient to compute.
+WIDE = dict(epsilon_low=0.2, epsilon_high=0.2)
+# The rounds of a row that must tell a few percent apart.
+MANY = 7
 
 
 @dataclass(frozen=True)
 class Row:
-    """`baseline` makes the step that the row is timed beside, where that is not the floor.
-
-    `lead` is how many untimed steps of its own go before each timed step, and before each timed baseline.
-    """
+    """`rounds` is the least number of timed steps. `rival` is a peer that takes turns with the row."""
 
     table: str
     name: str
     job: Job
     contender: Callable = contenders.policy_loss
-    baseline: Callable | None = None
-    lead: int = 0
+    rounds: int = 3
+    rival: Callable | None = None
 
     @property
     def ours(self):
@@ -50,139 +51,122 @@ class Row:
 
 
 def reference():
-    yield "fused_head", job()
+    yield "fused_head", job(), contenders.policy_loss, 2 * MANY + 1
     yield from ((name, job(), peer) for name, peer in PEERS.items())
 
 
-def modes():
-    yield "token_stats under the caller's loss", job(), contenders.token_stats
-    yield from ((kind, job(kind)) for kind in FOUR[1:])
-    yield "one chunk, by chunk_size=16384", job(chunk_size=16_384)
-    yield "frozen head", job(mode="frozen")
-    yield "no gradient", job(mode="score")
-    yield "the first matmul of cards before Hopper", job(), contenders.before_hopper
-
-
-def budgets():
-    yield from ((f"{size} MiB", job(max_workspace=size * 2**20)) for size in (192, 256, 512, 1024, 1536))
-
-
-def recipes():
-    kinds = "grpo dapo bnpo cispo sapo reinforce cross_entropy gspo gspo_token luspo vespo gmpo"
-    yield from ((kind, job(kind, **RECIPE)) for kind in kinds.split())
-    yield "dr_grpo", job("dr_grpo", **RECIPE, max_completion_length=2048)
-    yield "grpo, on-policy TIS", job(given=("ref", "gen"), beta=0.04, force_on_policy_tis=True)
-    yield "grpo, entropy bonus", job(**RECIPE, entropy_coef=0.01)
-    yield "top_entropy_quantile", job(**RECIPE, top_entropy_quantile=0.2)
-    yield "clip_cov", job("clip_cov", **RECIPE, clip_cov_ratio=1.0)
-    yield "kl_cov", job("kl_cov", **RECIPE)
-    yield "rltt, 4 loops, against 4 floors", job("rltt", loops=4, given=("ref",), beta=0.04)
-    yield "top_k=50", job(**RECIPE, top_k=50)
-    yield "top_p=0.95", job(**RECIPE, top_p=0.95)
-    yield "support_ids of 64, no KL", job(**RECIPE | dict(beta=0.0, given=("old", "gen")), support=64)
-
-
-def duels():
-    def without_metrics(_):
-        return contenders.policy_loss(job(**RECIPE, metrics="none"))
-
-    yield "basic metrics, against none", job(**RECIPE), contenders.policy_loss, without_metrics
-
-
-def shapes():
-    yield "ragged, against the unmasked floor", job(on=Workload(ragged=True))
-    yield "H = 4096", job(on=Workload(width=4096))
-    yield "H = 1024", job(on=Workload(width=1024))
-    yield "float16, loss scale 65,536", job(on=Workload(dtype=torch.float16), loss_scale=65_536.0)
-    yield "float32", job(on=Workload(dtype=torch.float32))
-    # Wide bounds, since a clipped sequence would have no gradient to compute.
-    long = dict(on=Workload(sequences=1, length=32_768), epsilon_low=0.2, epsilon_high=0.2)
-    yield "gspo, one sequence of 32,768, off-policy", job("gspo", **long)
-    yield "gspo, one sequence of 32,768, on-policy", job("gspo", **long, given=())
-
-
-def steady():
-    """On a card that is limited by its power, single steps that alternate change each other's time."""
-    workloads = {"ragged": Workload(ragged=True), "Llama-3-8B": HEADS["Llama-3-8B"], "reference": Workload()}
-    yield from ((name, job(on=workload), contenders.policy_loss, None, 3) for name, workload in workloads.items())
-
-
-def real():
-    yield from ((kind, job(kind, on=Workload(real=True))) for kind in FOUR)
-    yield "full logits, eager", job(on=Workload(real=True)), peers.full_logits
-
-
-def small():
-    shapes = {
-        "SmolLM2's shape": Workload(length=512, width=576, vocabulary=49_152),
-        "1,024 tokens": Workload(length=128, width=1024),
-    }
-    for name, workload in shapes.items():
-        yield f"{name}: fused_head", job(on=workload)
-        yield f"{name}: fused_head in a CUDA graph", job(on=workload), contenders.captured
-        yield from ((f"{name}: {peer}", job(on=workload), PEERS[peer]) for peer in list(PEERS)[:2])
+def cross_entropy():
+    for sequences in (8, 2):
+        on, tokens = Workload(sequences=sequences), f"{2048 * sequences:,} tokens"
+        plain, ours = job("cross_entropy", on=on), contenders.linear_cross_entropy
+        yield f"{tokens}: fused_head", plain, ours, MANY, peers.quack
+        yield f"{tokens}: fused_head, label smoothing", job("cross_entropy", on=on, label_smoothing=0.1), ours, MANY
+        yield from ((f"{tokens}: {name}", plain, peer) for name, peer in CROSS_ENTROPY_PEERS.items())
 
 
 def sampled():
-    rollouts = Workload(rollouts=True)
-    yield "real rows", job(on=rollouts, grad_samples=256)
-    yield "real rows, token_stats", job(on=rollouts, grad_samples=256), contenders.token_stats
-    yield "real rows, entropy bonus", job(on=rollouts, grad_samples=256, entropy_coef=0.01)
-    yield from ((f"real rows, K = {size}", job(on=rollouts, grad_samples=size)) for size in (64, 1024))
-    yield "real rows, exact", job(on=rollouts)
-    yield "real rows, full logits, compiled", job(on=rollouts), peers.full_logits_compiled
-    yield "real rows, cut-cross-entropy", job(on=rollouts), peers.cut_cross_entropy
-    yield "real rows, top_k=50, exact", job(on=rollouts, top_k=50)
+    yield "real rows", job(on=REAL, grad_samples=256), contenders.policy_loss, MANY
+    yield from ((f"real rows, K = {size}", job(on=REAL, grad_samples=size)) for size in (64, 1024))
+    yield "real rows, exact", job(on=REAL)
+    yield "real rows, full logits, compiled", job(on=REAL), peers.full_logits_compiled
+    yield "real rows, cut-cross-entropy", job(on=REAL), peers.cut_cross_entropy
     yield "reference", job(grad_samples=256)
-    yield "reference, top_k=50, exact", job(top_k=50)
-    yield "Qwen2.5-0.5B's shape", job(on=HEADS["Qwen2.5-0.5B"], grad_samples=256)
 
 
 def distillation():
     on, ours = Workload(teacher_width=4096), contenders.distillation_loss
-    for kind in ("forward_kl", "reverse_kl", "jsd"):
-        yield f"{kind}: fused_head", job(kind, on=on), ours
-        yield f"{kind}: fused_head, within 464 MiB", job(kind, on=on, max_workspace=464 * 2**20), ours
-        yield f"{kind}: full logits, compiled", job(kind, on=on), peers.full_divergence_compiled
-        yield f"{kind}: Liger", job(kind, on=on), peers.liger_divergence
-        yield f"{kind}: TRL", job(kind, on=on), peers.trl_divergence
+    yield from ((f"{kind}: fused_head", job(kind, on=on), ours) for kind in ("forward_kl", "jsd", "reverse_kl"))
+    yield "reverse_kl: fused_head, within 464 MiB", job("reverse_kl", on=on, max_workspace=464 * MIB), ours
+    yield "reverse_kl: full logits, compiled", job("reverse_kl", on=on), peers.full_divergence_compiled
+    yield "reverse_kl: Liger", job("reverse_kl", on=on), peers.liger_divergence
+    yield "reverse_kl: TRL", job("reverse_kl", on=on), peers.trl_divergence
+    yield "grpo and reverse_kl: fused_head", job(on=on, distillation="reverse_kl"), contenders.policy_loss, 5
 
 
 def teachers_top():
-    on, ours = Workload(teacher_width=4096), contenders.distillation_loss
-    yield "forward_kl to a top 64, with the bucket", job("forward_kl", on=on, top=64), ours
-    yield "the same with grad_samples=256", job("forward_kl", on=on, top=64, grad_samples=256), ours
+    top = job("forward_kl", on=Workload(teacher_width=4096), top=64)
+    yield "forward_kl to a top 64, with the bucket", top, contenders.distillation_loss
     yield "top_logps=64, no gradient", job(mode="score", top_logps=64), contenders.token_stats
 
 
+def budgets():
+    yield "192 MiB", job(max_workspace=192 * MIB)
+    yield "384 MiB", job(max_workspace=384 * MIB), contenders.policy_loss, MANY
+
+
+def modes():
+    yield "token_stats under the caller's loss", job(), contenders.token_stats, MANY
+    yield "frozen head", job(mode="frozen")
+    yield "no gradient", job(mode="score")
+    yield 'backend="torch"', job(backend="torch")
+    yield "the first matmul of cards before Hopper", job(), contenders.before_hopper
+
+
+def recipes():
+    correction = dict(rollout_correction="token_truncate", truncated_importance_sampling_ratio=2.0)
+    yield "grpo with a KL and a correction", job(beta=0.04, given=("old", "ref", "gen"), **correction)
+    yield "gspo with a KL, sequences of 2,048", job("gspo", **KL, **WIDE)
+    for name, on in (
+        ("two sequences of 8,192", Workload(sequences=2, length=8192)),
+        ("sequences of 900 to 6,100", Workload(sequences=4, length=6100, lengths=(6100, 900, 5300, 4084))),
+    ):
+        yield f"gspo, {name}", job("gspo", on=on, **WIDE), contenders.policy_loss, 5
+    yield "an entropy bonus", job(entropy_coef=0.01)
+    yield "top_entropy_quantile=0.2", job(top_entropy_quantile=0.2)
+    yield "rltt, 4 loops, against 4 floors", job("rltt", loops=4, given=())
+    yield "top_k=50, no KL", job(top_k=50)
+    yield "top_p=0.95, no KL", job(top_p=0.95)
+    yield "support_ids of 64, no KL", job(support=64)
+
+
+def shapes():
+    yield "ragged, against the unmasked floor", job(on=Workload(ragged=True)), contenders.policy_loss, MANY
+    yield "float32 head, bf16 hidden states", job(on=Workload(head_dtype=torch.float32))
+    yield "float16, loss scale 65,536", job(on=Workload(dtype=torch.float16), loss_scale=65_536.0)
+    yield "float32", job(on=Workload(dtype=torch.float32))
+
+
 def scaling():
-    for sequences in (2, 4, 32, 80, 128):
-        sized, tokens = job(on=Workload(sequences=sequences)), f"{2048 * sequences:,} tokens"
-        yield f"{tokens}: fused_head", sized
-        for name in ("full logits, eager", "TRL") if sequences < 80 else ():
-            yield f"{tokens}: {name}", sized, PEERS[name]
+    """On the real rows, whose dW is the hardest to sum. 32,768 tokens is the longest call that adds it in bf16."""
+    for sequences in (2, 16, 32):
+        on, tokens = replace(REAL, sequences=sequences), f"{2048 * sequences:,} tokens"
+        yield f"{tokens}: fused_head", job(on=on)
+        if sequences == 16:
+            yield f"{tokens}: fused_head, cross-entropy", job("cross_entropy", on=on, given=())
+        else:
+            yield from ((f"{tokens}: {name}", job(on=on), PEERS[name]) for name in ("full logits, eager", "TRL"))
 
 
 def heads():
-    for model, workload in HEADS.items():
-        yield f"{model}: fused_head", job(on=workload)
-        yield from ((f"{model}: {name}", job(on=workload), peer) for name, peer in PEERS.items())
+    for model, on in (("H = 4,096", Workload(width=4096)), ("Qwen2.5-0.5B", QWEN)):
+        yield f"{model}: fused_head", job(on=on), contenders.policy_loss, MANY
+        yield from ((f"{model}: {name}", job(on=on), PEERS[name]) for name in ("full logits, compiled", "TRL"))
+    yield "Gemma-2-2B: fused_head", job(on=Workload(width=2304, vocabulary=256_000, softcap=30.0))
+    yield "GPT-2: fused_head", job(on=Workload(width=768, vocabulary=50_257))
 
 
-TABLES = (
-    steady,
-    reference,
-    modes,
-    budgets,
-    recipes,
-    duels,
-    shapes,
-    real,
-    small,
-    sampled,
-    distillation,
-    teachers_top,
-    scaling,
-    heads,
-)
+def small():
+    for name, on in (
+        ("SmolLM2's shape", Workload(length=512, width=576, vocabulary=49_152)),
+        ("1,024 tokens", Workload(length=128, width=1024)),
+    ):
+        yield f"{name}: fused_head", job(on=on)
+        yield f"{name}: fused_head in a CUDA graph", job(on=on), contenders.captured
+        yield from ((f"{name}: {peer}", job(on=on), PEERS[peer]) for peer in list(PEERS)[:2])
+
+
+def in_running_order(rows):
+    """Rows that share a workload are adjacent, and so are those that share an answer, so each is built once."""
+    workloads, questions = [row.job.workload for row in rows], [row.job.question for row in rows]
+    return sorted(rows, key=lambda row: (workloads.index(row.job.workload), questions.index(row.job.question)))
+
+
+TABLES = (reference, cross_entropy, sampled, distillation, teachers_top, budgets, modes, recipes, shapes)
+TABLES += (scaling, heads, small)
 ROWS = [Row(table.__name__, *row) for table in TABLES for row in table()]
+PLACES = {(row.table, row.name): index for index, row in enumerate(ROWS)}
+
+
+def in_table_order(records):
+    """The results of other benchmarks follow, in the order that they have."""
+    return sorted(records, key=lambda record: PLACES.get((record["table"], record["name"]), len(PLACES)))

@@ -2,15 +2,12 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 
 import torch
 
 from .rollouts import rollouts
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M"
-REAL_CACHE = Path(".cache/smollm2-135m.pt")
 
 
 @dataclass(frozen=True)
@@ -22,13 +19,15 @@ class Workload:
     width: int = 2048
     vocabulary: int = 151_936
     dtype: torch.dtype = torch.bfloat16
+    # The head's, where that is another.
+    head_dtype: torch.dtype | None = None
     softcap: float | None = None
     # 35% of the tokens are masked, and 30% of the rest lie in sequences with no advantage.
     ragged: bool = False
-    # The head and hidden states of REAL_MODEL on real text, in place of the sizes above.
-    real: bool = False
+    # The live tokens of each padded sequence. The floor leaves out the padding.
+    lengths: tuple | None = None
     # A trained head and the hidden states of its own samples, padded to the sizes above.
-    rollouts: bool = False
+    real: bool = False
     # The hidden size of a teacher whose logits are the student's plus noise of deviation 0.5.
     teacher_width: int | None = None
 
@@ -47,11 +46,10 @@ class Data:
 @lru_cache(maxsize=1)
 def data_for(workload):
     generator = torch.Generator(DEVICE).manual_seed(0)
-    make = _padded_rollouts if workload.rollouts else _synthetic
-    hidden, weight, ids = _real() if workload.real else make(workload, generator)
+    hidden, weight, ids = (_padded_rollouts if workload.real else _synthetic)(workload, generator)
     count, length = ids.shape
     advantages = torch.randn(count, generator=generator, device=DEVICE)
-    lengths = torch.full((count,), length, device=DEVICE)
+    lengths = torch.tensor(workload.lengths or [workload.length] * count, device=DEVICE) * length // workload.length
     if workload.ragged:
         fractions = torch.tensor([0.78, 0.35, 1.0, 0.5, 0.78, 0.62, 0.27, 0.9], device=DEVICE)
         lengths = (fractions * length).round()
@@ -74,11 +72,11 @@ def _synthetic(workload, generator):
     shrink = 1 if DEVICE == "cuda" else 32
     length, width, vocabulary = (size // shrink for size in (workload.length, workload.width, workload.vocabulary))
     count, draw = workload.sequences * length, dict(generator=generator, device=DEVICE)
-    weight = (torch.randn(vocabulary, width, **draw) / width**0.5).to(workload.dtype)
+    weight = (torch.randn(vocabulary, width, **draw) / width**0.5).to(workload.head_dtype or workload.dtype)
     favourite = weight[torch.randint(vocabulary, (count,), **draw)]
     lead = 12 + 10 * torch.rand(count, 1, **draw)
     hidden = (2 * torch.randn(count, width, **draw) + lead * favourite).to(workload.dtype)
-    return _with_targets(hidden, weight, length, generator)
+    return _with_targets(hidden, weight, length, generator, workload.dtype)
 
 
 def _padded_rollouts(workload, generator):
@@ -93,32 +91,10 @@ def _padded_rollouts(workload, generator):
     return _with_targets(hidden, weight, workload.length, generator, torch.float32)
 
 
-def _with_targets(hidden, weight, length, generator, dtype=None):
+def _with_targets(hidden, weight, length, generator, dtype):
     """Sample the targets from the softmax, with logits in `dtype`."""
     ids, head = [], weight.to(dtype)
     for rows in hidden.split(1024):
         probabilities = (rows.to(dtype) @ head.T).float().softmax(1)
         ids.append(torch.multinomial(probabilities, 1, generator=generator))
     return hidden.view(-1, length, weight.shape[1]), weight, torch.cat(ids).view(-1, length)
-
-
-def _real():
-    if not REAL_CACHE.exists():
-        REAL_CACHE.parent.mkdir(exist_ok=True)
-        torch.save(_read_text(), REAL_CACHE)
-    return tuple(each.to(DEVICE) for each in torch.load(REAL_CACHE))
-
-
-@torch.no_grad()
-def _read_text(sequences=8, length=512):
-    """The model reads Python's language reference, which every installation has."""
-    from pydoc_data.topics import topics
-
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    model = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
-    text = " ".join(" ".join(topics.values()).split())[:30_000]
-    ids = AutoTokenizer.from_pretrained(REAL_MODEL)(text, return_tensors="pt").input_ids
-    ids = ids[0, : sequences * (length + 1)].view(sequences, length + 1)
-    hidden = model.base_model(ids[:, :-1]).last_hidden_state
-    return hidden.bfloat16(), model.lm_head.weight.bfloat16(), ids[:, 1:].clone()
