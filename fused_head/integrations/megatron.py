@@ -56,6 +56,8 @@ def _process(
         raise ValueError("inference_context is given, and generation needs logits; leave out output_processor.")
     if labels is None:
         raise ValueError("labels is None; pass the id that each position predicts, or leave out output_processor.")
+    # Looked up first, so that a release that is too old is named as such.
+    ensure_params_ready = _megatron("utils", "ensure_params_ready")
     _check_config(config)
     _check_output_layer(output_layer)
     if head_fn is None:
@@ -64,6 +66,8 @@ def _process(
     else:
         keywords = _keywords(head_fn, labels, loss_mask, packed_seq_params, config)
     head = _head(output_layer, output_weight, _logit_scale(scale_logits))
+    # Under overlap_param_gather this is the work of the layer's forward pre-hook, which does not run.
+    ensure_params_ready([head.weight, *output_layer.parameters()])
     if output_layer.sequence_parallel:
         # Every rank gets the whole dX from our head, so the backward pass has only to split it.
         gather = _megatron("tensor_parallel", "gather_from_sequence_parallel_region")
@@ -76,7 +80,7 @@ def _cross_entropy(hidden: Tensor, head: Head, token_ids: Tensor, **options: Any
 
 
 def _head(layer: Any, tied_weight: Tensor | None, logit_scale: float) -> Head:
-    weight = layer.weight if tied_weight is None else tied_weight
+    weight: Any = layer.weight if tied_weight is None else tied_weight
     if hasattr(weight, "__fsdp_param__") or hasattr(weight, "device_mesh"):
         raise ValueError(
             "The output layer's weight is sharded by FSDP, and whole only inside that layer; use Megatron's DDP with "
@@ -93,8 +97,6 @@ def _head(layer: Any, tied_weight: Tensor | None, logit_scale: float) -> Head:
             )
         # Once a fused layer, such as MTP's, has added to main_grad, DDP drops `.grad` unless this is set.
         weight.zero_out_wgrad = True
-    # Under overlap_param_gather this is the work of the layer's forward pre-hook, which does not run.
-    _megatron("utils", "ensure_params_ready")([weight, *layer.parameters()])
     return head
 
 
@@ -195,13 +197,16 @@ def _check_output_layer(layer: Any) -> None:
         )
 
 
-def _check_own_loss(compute_loss: Callable[..., Tensor]) -> None:
+def _check_own_loss(compute_loss: Any) -> None:
     base = _megatron("models.common.language_module.language_module", "LanguageModule")
-    if getattr(compute_loss, "__func__", None) is not base.compute_language_model_loss:
-        raise ValueError(
-            "The model has a compute_language_model_loss of its own, which would be bypassed; write that loss as a "
-            "head_fn, or leave out output_processor."
-        )
+    if getattr(compute_loss, "__func__", None) is base.compute_language_model_loss:
+        kernel = compute_loss.__self__.vocab_parallel_cross_entropy
+        if getattr(kernel, "func", kernel).__module__.startswith("megatron."):
+            return
+    raise ValueError(
+        "The model has a compute_language_model_loss or a vocab_parallel_cross_entropy of its own, which would be "
+        "bypassed; write that loss as a head_fn, or leave out output_processor."
+    )
 
 
 def _megatron(module: str, name: str) -> Any:
