@@ -10,7 +10,8 @@ BARE_PEERS := verl==0.9.1 cut-cross-entropy==25.1.1
 # The lower bounds of pyproject.toml, and those of TRL for datasets and pyarrow, whose newer releases need NumPy 2.
 OLDEST := numpy==1.26.0 einops==0.7.0 transformers==5.0.0 trl==1.17.1 peft==0.18.0 datasets==4.7.0 pyarrow==21.0.0
 
-.PHONY: demo test test-oldest test-newest test-setups lint bench bench-training bench-sampled bench-recipe figures
+.PHONY: demo test test-oldest test-newest test-setups lint bench bench-training bench-sampled bench-recipe \
+	bench-megatron figures
 
 demo: $(VENV)/demo.ready
 	$(BIN)/python docs/examples/demo.py
@@ -46,6 +47,9 @@ bench-sampled: $(VENV)/dev.ready
 bench-recipe: $(VENV)/dev.ready
 	$(BIN)/pytest bench/test_recipe.py -s --results .benchmarks/recipe.json $(ARGS)
 
+bench-megatron: $(VENVS)/setups/setups.ready
+	$(VENVS)/setups/bin/pytest bench/test_megatron.py --results .benchmarks/megatron.json $(ARGS)
+
 figures: $(VENV)/dev.ready
 	$(BIN)/python -m bench.figures $(ARGS)
 
@@ -64,6 +68,12 @@ $(VENV)/dev.ready: $(VENV)/torch.ready pyproject.toml
 	$(BIN)/pip install --no-deps $(BARE_PEERS)
 	touch $@
 
+# megatron-core asks for Python 3.12. On 3.11 it gets that wheel, and the `typing.override` that it imports.
 $(VENVS)/setups/setups.ready: $(VENVS)/setups/torch.ready pyproject.toml
 	$(@D)/bin/pip install -e '.[setups]' '$(TORCH)'
+	site=$(@D)/lib/python3.11/site-packages; if [ -d $$site ]; then \
+		$(@D)/bin/pip install --no-deps --upgrade --python-version 3.12 --ignore-requires-python --target $$site \
+			'megatron-core>=0.21' && \
+		echo 'import typing, typing_extensions; typing.override = typing_extensions.override' > $$site/typing_override.pth; \
+	fi
 	touch $@

@@ -14,6 +14,8 @@ from fused_head.profile.__main__ import main as profile
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# tests/setups runs the code of the page on Megatron.
+RUN_HERE = [page for page in PAGES if page.stem != "megatron"]
 ENVIRONMENT = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -21,7 +23,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in RUN_HERE if blocks(page, "python")], ids=lambda page: page.name)
 def test_python(page, tmp_path, monkeypatch):
     code, namespace = "\n".join(blocks(page, "python")), {"__name__": page.stem}
     if page.stem == "verl":
@@ -33,7 +35,7 @@ def test_python(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "line", [line for page in PAGES[1:] for block in blocks(page, "sh") for line in block.splitlines()]
+    "line", [line for page in RUN_HERE[1:] for block in blocks(page, "sh") for line in block.splitlines()]
 )
 def test_commands(line, capfd):
     program, *arguments = shlex.split(line)
