@@ -78,8 +78,14 @@ def has_backward_hooks(module: nn.Module) -> bool:
     return torch.is_grad_enabled() and bool(module._backward_hooks or module._backward_pre_hooks)
 
 
+def is_zero3(parameter: Any) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
 def _kind(value: Any) -> str:
-    return f"{type(value).__module__}.{type(value).__name__}"
+    """The name of its class, or of the class from which `fully_shard` has derived one."""
+    kind = type(value).__bases__[-1] if hasattr(type(value), "unshard") else type(value)
+    return f"{kind.__module__}.{kind.__name__}"
 
 
 def _check_unquantised(weight: Any) -> None:
@@ -133,12 +139,31 @@ def _adapter_layer(module: nn.Module) -> Head:
         raise ValueError(
             "head has a peft adapter, and device_map offloads its weight; map the head to a GPU, or merge the adapter."
         )
+    if _has_only_zero3_hooks(module):
+        return _gathered(module)
     if _has_forward_hooks(module) or has_backward_hooks(module) or hasattr(module, "_fsdp_wrapped_module"):
         raise ValueError(
-            "head has a peft adapter whose layers are hooked or sharded one by one, as under ZeRO-3, and those hooks "
-            "would be bypassed; remove them, or list the head in modules_to_save and give it no adapter."
+            "head has a peft adapter whose layers are hooked, or are FSDP units of their own, and those hooks would be "
+            "bypassed; remove them, or list the head in modules_to_save and give it no adapter."
         )
     return read_module(module)
+
+
+def _has_only_zero3_hooks(module: nn.Module) -> bool:
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    homes = {str(getattr(hook, "__module__", "")).partition(".")[0] for hook in hooks}
+    plain = type(module) is nn.Linear and "forward" not in vars(module) and not has_backward_hooks(module)
+    return plain and is_zero3(module.weight) and homes == {"deepspeed"}
+
+
+def _gathered(layer: nn.Module) -> Head:
+    """ZeRO-3 gathers a layer for its forward and backward passes, so here that forward returns its parameters."""
+    vars(layer)["forward"] = lambda _: [parameter.view_as(parameter) for parameter in layer.parameters()]
+    try:
+        weight, *bias = layer(None)
+    finally:
+        del vars(layer)["forward"]
+    return Head(weight, bias=bias[0] if bias else None)
 
 
 def _active_adapters(module: Any, adapters: Any) -> list[str]:

@@ -125,7 +125,7 @@ def test_lora_on_the_head_under_device_map():
         accelerate.hooks.add_hook_to_module(layer, accelerate.hooks.AlignDevicesHook("cpu"))
     check(attach(model))
     head.base_layer._old_forward = lambda hidden: 2 * hidden @ head.base_layer.weight.T
-    with pytest.raises(ValueError, match="hooked or sharded one by one"):
+    with pytest.raises(ValueError, match="layers are hooked"):
         model(**batch(), head_fn=token_stats)
     offloaded = accelerate.cpu_offload(peft.get_peft_model(tiny(), config), torch.device("cpu"))
     with pytest.raises(ValueError, match="device_map offloads its weight; map the head to a GPU"):

@@ -232,7 +232,7 @@ def test_a_hook_inside_a_lora_head_is_refused():
     peft = pytest.importorskip("peft")
     model = attach(peft.get_peft_model(tiny(), peft.LoraConfig(target_modules=["lm_head"])))
     model.get_output_embeddings().base_layer.register_forward_hook(lambda *_: None)
-    with pytest.raises(ValueError, match=r"hooked or sharded one by one.*modules_to_save"):
+    with pytest.raises(ValueError, match=r"layers are hooked.*modules_to_save"):
         model(**batch(), head_fn=token_stats)
 
 

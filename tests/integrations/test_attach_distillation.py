@@ -13,9 +13,13 @@ from .models import batch, gradient_error, gradients, tiny
 TEMPERATURE, TOP, LENGTHS = 1.5, 6, [4, 2, 5]
 
 
-def models():
-    """A student with a logit scale, and a wider teacher with a soft cap."""
-    return tiny("granite"), tiny("gemma2", seed=1, hidden_size=48, tie_word_embeddings=False)
+def models(lora=False):
+    """A student with a logit scale, and a wider teacher with a soft cap, or with a bias and LoRA on its head."""
+    if not lora:
+        return tiny("granite"), tiny("gemma2", seed=1, hidden_size=48, tie_word_embeddings=False)
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=3, lora_alpha=5, lora_dropout=0.5, target_modules=["lm_head"], init_lora_weights=False)
+    return tiny("granite"), peft.inject_adapter_in_model(config, tiny("phi", seed=1, hidden_size=48)).eval()
 
 
 def dense_divergence(student, teacher, form, labels, **inputs):
@@ -28,12 +32,12 @@ def dense_divergence(student, teacher, form, labels, **inputs):
     return dense.divergence("jsd", logq, logp, 0.5) * live, live
 
 
-def teacher_arguments(teacher, form, inputs, keep=lambda head: head):
+def teacher_arguments(teacher, form, inputs):
     with torch.no_grad():
         if form == "top":
             stats, _ = teacher(**inputs, head_fn=partial(token_stats, top_logps=TOP, temperature=TEMPERATURE))
             return dict(teacher_ids=stats.top_ids, teacher_logps=stats.top_logps)
-        (hidden, head), _ = teacher(**inputs, head_fn=lambda hidden, head, *_, **__: (hidden, keep(head)))
+        (hidden, head), _ = teacher(**inputs, head_fn=lambda hidden, head, *_, **__: (hidden, head))
     return dict(teacher_hidden=hidden, teacher_head=head)
 
 
@@ -66,3 +70,8 @@ def test_both_models_attached(form, packed):
     torch.testing.assert_close(out.loss, loss.float())
     assert gradient_error(gradients(student, out.loss), exact) < 5e-6
     assert not gradients(teacher)
+
+
+def test_a_head_that_is_not_sharded_is_not_copied():
+    teacher = attach(models()[1])
+    assert teacher_arguments(teacher, "whole", batch())["teacher_head"].weight is teacher.lm_head.weight

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from ... import Head
 from ...engine import LowRankHead
-from ...inputs.modules import has_backward_hooks, inside_peft_wrapper, read_module
+from ...inputs.modules import has_backward_hooks, inside_peft_wrapper, is_zero3, read_module
 from ...utils.ranks import is_distributed
 from .logits import Transform, Unreproducible, known_logits
 
@@ -67,7 +69,10 @@ class HeadCall:
         if is_patched(self.forward) or (self.thorough and head.group is None):
             local = local.to(_checked_input_dtype(self.module, self.forward, hidden, head))
         result = self.work(local, head)
-        self.whole = self.part = logits = known_logits(self.module.weight.shape[0], local)
+        if _is_freed_after_forward(self.module) and not _is_trained(self.module):
+            result = tree_map_only(Head, partial(_copied, self.module), result)
+        vocabulary = len(head.weight if head.group is None else self.module.weight)
+        self.whole = self.part = logits = known_logits(vocabulary, local)
         if is_distributed(hidden):
             from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -102,6 +107,26 @@ class HeadCall:
                 "it applies a trained parameter after its head, which would get no gradient; freeze it"
             )
         self.logits = (logits.full_tensor() if is_distributed(logits) else logits).detach()
+
+
+def _is_freed_after_forward(module: nn.Module) -> bool:
+    """Whether FSDP, of either version, or ZeRO-3 holds its parameters."""
+    return hasattr(module, "_is_fsdp_managed_module") or any(map(is_zero3, module.parameters()))
+
+
+def _is_trained(module: nn.Module) -> bool:
+    return torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())
+
+
+def _copied(module: nn.Module, head: Head) -> Head:
+    """A head that outlives the forward of `module`, as a teacher's must."""
+    head = replace(head, weight=head.weight.clone(), bias=None if head.bias is None else head.bias.clone())
+    if not isinstance(head, LowRankHead):
+        return head
+    # Without dropout `down` is linear, so the identity gives its matrix. `up` is a copy already.
+    with evaluating(module):
+        matrix = head.down(torch.eye(head.weight.shape[1], dtype=head.weight.dtype, device=head.weight.device))
+    return replace(head, down=lambda hidden: hidden.to(matrix.dtype) @ matrix)
 
 
 def _check_arguments(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
