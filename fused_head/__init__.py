@@ -1,5 +1,6 @@
 """A language model's head and its RL loss in one call, without full logits."""
 
+from .cross_entropy import linear_cross_entropy
 from .distillation_loss import DistillationLoss
 from .engine import Head
 from .integrations.transformers import attach, detach
@@ -21,6 +22,7 @@ __all__ = [
     "Tokens",
     "attach",
     "detach",
+    "linear_cross_entropy",
     "objective",
     "token_stats",
 ]

@@ -63,6 +63,7 @@ class PolicyKeywords(EngineKeywords, NormalizerKeywords, total=False):
     score_centering_min: float
     score_centering_max: float
     loop_weight_exponent: float
+    label_smoothing: float
 
 
 class PolicyLoss(LossModule):
@@ -90,7 +91,8 @@ class PolicyLoss(LossModule):
         dro: REINFORCE with dro_beta, which is required, times half the squared log-ratio.
         score_centering: keeps ratios to the sampler between score_centering_min=0.5 and score_centering_max=5.
         rltt: REINFORCE over a looped model's loops, the k-th weighted by k to the power loop_weight_exponent=0.
-        reinforce, cross_entropy: no options of their own.
+        cross_entropy: no advantages. label_smoothing=0 moves that share of the target to all ids alike.
+        reinforce: no options of its own.
 
     Options of every loss type:
         normalizer: "token_mean", "sequence_mean", "constant_length", "sequence_sum" or "sum", in place of its own.

@@ -66,6 +66,7 @@ def exercise(count):
         DistillationLoss(kind, **more, **options)(*inputs(torch.bfloat16, full=True), **teacher)
     top = dict(teacher_ids=support + torch.arange(3), teacher_logps=torch.full(support.shape, -2.0))
     DistillationLoss(**options)(*inputs(torch.bfloat16), **top)
+    PolicyLoss("cross_entropy", label_smoothing=0.1, **options)(*inputs(torch.bfloat16, full=True)).loss.backward()
     hidden, _, ids = inputs(torch.bfloat16)
     token_stats(hidden, inputs(torch.float32)[1], ids, **options)
     for dtype in (torch.bfloat16, torch.float16, torch.float32):

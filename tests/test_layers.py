@@ -9,14 +9,14 @@ import fused_head
 
 from .test_docs import ROOT
 
-API = {"policy_loss", "distillation_loss", "stats", "step", "output", "migration", "options"}
+API = {"policy_loss", "cross_entropy", "distillation_loss", "stats", "step", "output", "migration", "options"}
 # What each part may import besides itself. The longest name that matches a module counts.
 MAY_IMPORT = {
     "utils": set(),
-    "engine.kernels": {"engine.entries"},
+    "engine.kernels": {"engine.entries", "engine.stats"},
     "engine.backends": {
         "utils",
-        *(f"engine.{name}" for name in ["kernels", "entries", "problem", "row_stats", "softmax", "spec", "tiling"]),
+        *(f"engine.{name}" for name in ["kernels", "entries", "problem", "stats", "devices", "memory"]),
     },
     "engine": {"utils"},
     "inputs": {"utils", *(f"engine.{name}" for name in fused_head.engine.__all__)},

@@ -29,6 +29,8 @@ SIGNATURES = {
     token_stats: "hidden, head, token_ids, *, mask=None, cu_seqlens=None, segment_ids=None, support_ids=None, "
     f"score_ids=None, entropy=True, full_logps=False, top_logps=None, logsumexp=False, is_top1=False, "
     f"log_sum_sq_probs=False, {ENGINE}",
+    fused_head.linear_cross_entropy: "input, linear_weight, target, *, linear_bias=None, weight=None, "
+    "reduction='mean', ignore_index=-100, label_smoothing=0.0, z_loss_coef=0.0, **engine_options",
     DistillationLoss: "loss_type='forward_kl', **options",
     DistillationLoss.forward: "self, hidden, head, token_ids, *, mask=None, teacher_hidden=None, teacher_head=None, "
     "teacher_ids=None, teacher_logps=None, cu_seqlens=None, segment_ids=None, sequence_group=None, step=None",
@@ -56,7 +58,8 @@ PPO = "epsilon_low=0.2, epsilon_high=None, delta=None"
 OWN_OPTIONS = {
     **dict.fromkeys(["grpo", "dapo", "bnpo", "dr_grpo", "luspo"], PPO),
     **dict.fromkeys(["gspo", "gspo_token"], "epsilon_low=0.0003, epsilon_high=0.0004, delta=None"),
-    **dict.fromkeys(["reinforce", "cross_entropy"], ""),
+    "reinforce": "",
+    "cross_entropy": "label_smoothing=0.0",
     "cispo": "epsilon_high=5.0",
     "sapo": "sapo_temperature_pos=1.0, sapo_temperature_neg=1.05",
     "vespo": "vespo_k_pos=2.0, vespo_lambda_pos=3.0, vespo_k_neg=3.0, vespo_lambda_neg=2.0",
@@ -96,6 +99,7 @@ def test_public_names():
         "Tokens",
         "attach",
         "detach",
+        "linear_cross_entropy",
         "objective",
         "token_stats",
     ]

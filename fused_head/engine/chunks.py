@@ -4,6 +4,7 @@ from torch import Tensor
 
 from . import divergence
 from .backends import Backend, Chunk, LogitsGrad, VocabChunkGrad
+from .mean_logits import mean_logits
 from .picks import add_tail, exact_entries, picks_of
 from .stats import Picks, RowStats, Stats
 
@@ -21,6 +22,8 @@ def forward_chunk(
     """
     spec = backend.spec
     chunk = backend.forward(backend.rows_for_forward.at(rows), buffer)
+    if "mean_logits" in spec.outputs:
+        chunk.stats = chunk.stats._replace(mean_logits=mean_logits(backend, chunk))
     if spec.picks:
         chunk.stats = chunk.stats._replace(picks=picks or picks_of(backend, chunk))
     if "tail_logps" in spec.outputs:

@@ -66,7 +66,7 @@ def by_vocab(spec: Spec, store: Store, columns: int) -> int:
 def sparse(spec: Spec, store: Store, rows: int) -> int:
     """The chunk and the sort of the entries are both freed before the first gradient is made."""
     itemsize = spec.sum_dtype.itemsize
-    slots = spec.slots * spec.draws + spec.picks + ("logsumexp" in spec.outputs)
+    slots = spec.slots * (spec.draws + 2 * spec.has_capped_mean) + spec.picks + ("logsumexp" in spec.outputs)
     chunk = _chunk(spec, store, rows, spec.shard.widest, kept=store is Store.LOGITS)
     drawing = chunk + rows * _draw_scratch(spec, slots)
     gradient = spec.rows * slots * (4 + itemsize)
@@ -111,7 +111,9 @@ def strip_elements(spec: Spec, rows: int, columns: int) -> int:
 
 def _held(spec: Spec) -> int:
     bias_sums = spec.shard.widest * (2 * BIAS_COLUMNS + 2) * spec.sum_dtype.itemsize * spec.has_bias
-    return spec.held_bytes + ALLOCATOR_SLACK * spec.on_gpu + bias_sums + spec.rows * spec.picks * HELD_PER_SCORE_ID
+    class_weights = spec.shard.widest * 8 * spec.sum_dtype.itemsize * ("mean_logits" in spec.outputs)
+    score_ids = spec.rows * spec.picks * HELD_PER_SCORE_ID
+    return spec.held_bytes + ALLOCATOR_SLACK * spec.on_gpu + bias_sums + class_weights + score_ids
 
 
 def _chunk(spec: Spec, store: Store, rows: int, columns: int, kept: bool = True) -> int:

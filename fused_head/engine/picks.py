@@ -65,16 +65,20 @@ class ExactEntries(NamedTuple):
     ids: Tensor  # counted from this rank's slice
     logits: Tensor
     values: Tensor  # the gradient with respect to those logits, and 0 at a repeat
+    of_mean: Tensor | None  # what a capped `mean_logits` adds to `values`
     # A softmax, and gradients of its outputs, that give the right result in every other column.
     stats: RowStats
     elsewhere: Stats
 
     def largest(self) -> Tensor:
-        return self.values.abs().amax(1)
+        return self._with_mean().abs().amax(1)
+
+    def _with_mean(self) -> Tensor:
+        return self.values if self.of_mean is None else self.values + self.of_mean
 
     def write(self, grad: LogitsGrad, spec: Spec, first_column: int = 0) -> None:
         """Replace those entries that lie in `grad`."""
-        values, row_scale = self.values, grad.row_scale[:, None]
+        values, row_scale = self._with_mean(), grad.row_scale[:, None]
         if spec.softcap_scale is not None:
             values = values * (1 - self.logits.square()) * spec.softcap_scale
         write_entries(grad.matrix, self.ids - first_column, (values / row_scale).masked_fill_(row_scale == 0, 0))
@@ -83,7 +87,8 @@ class ExactEntries(NamedTuple):
 def exact_entries(spec: Spec, rows: Inputs, stats: RowStats, grad_outputs: Stats) -> ExactEntries | None:
     """None if the whole gradient is what the back end forms from the row's softmax."""
     picks, tail = stats.picks, stats.tail
-    if grad_outputs.score_logps is None and grad_outputs.logsumexp is None and tail is None:
+    on_mean = grad_outputs.mean_logits if spec.has_capped_mean else None
+    if grad_outputs.score_logps is None and grad_outputs.logsumexp is None and tail is None and on_mean is None:
         return None
     softmax, multiplier = stats.truncated or stats.softmax, rows.logit_multiplier[:, None]
     ids, logits, logps = rows.ids[:, None], softmax.target[:, None], softmax.logps[:, None]
@@ -121,7 +126,11 @@ def exact_entries(spec: Spec, rows: Inputs, stats: RowStats, grad_outputs: Stats
         stats = RowStats(tail.softmax)
     if repeats is not None:
         ids, values = ids.masked_fill(repeats, -1), values.masked_fill_(repeats, 0)
-    return ExactEntries(ids, logits, values.mul_(multiplier).to(logits.dtype), stats, elsewhere)
+    of_mean = None
+    if on_mean is not None and (weights := rows.class_weights) is not None:
+        of_mean = on_mean[:, None] * multiplier * weights[ids.clamp(0, len(weights) - 1)]
+        elsewhere = elsewhere._replace(mean_logits=on_mean)
+    return ExactEntries(ids, logits, values.mul_(multiplier).to(logits.dtype), of_mean, stats, elsewhere)
 
 
 def _through_tail(

@@ -260,7 +260,7 @@ def _sparse_chunk_rows(spec: Spec, store: Store) -> int:
 
 
 def _entries(spec: Spec) -> int:
-    return spec.rows * (spec.slots * spec.draws + spec.picks + 1)
+    return spec.rows * (spec.slots * (spec.draws + spec.has_capped_mean) + spec.picks + 1)
 
 
 def _top_k_is_sparse(spec: Spec, store: Store) -> bool:

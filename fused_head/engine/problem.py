@@ -66,6 +66,7 @@ class Inputs(NamedTuple):
     bias: Tensor | None
     frozen_weight: Tensor | None
     seed: Tensor | None  # of `grad_samples`
+    class_weights: Tensor | None  # each id's weight in `mean_logits`
     # The rest have an entry for each row.
     hidden: Tensor
     ids: Tensor
@@ -151,6 +152,10 @@ class Spec:
         return self.score_size + self.top_size
 
     @property
+    def has_capped_mean(self) -> bool:
+        return self.softcap_scale is not None and "mean_logits" in self.outputs
+
+    @property
     def slots(self) -> int:
         """How many entries of a row the sparse schedule keeps, in each of `draws`."""
         if self.options.grad_samples:
@@ -165,7 +170,7 @@ class Spec:
 
     def store(self, other_grads: frozenset[str]) -> Store:
         """`other_grads` names the outputs, besides the log-probs, that have a gradient."""
-        if self.truncation or self.top_size or self.teacher or "tail_logps" in self.outputs:
+        if self.truncation or self.top_size or self.teacher or "tail_logps" in self.outputs or self.has_capped_mean:
             return Store.EXACT_LOGITS
         # Exponentials would overflow float16.
         needs_logits = self.dtype == torch.float16 or "entropy" in other_grads or self.options.grad_samples
@@ -203,6 +208,7 @@ class Spec:
         return RowStats(
             softmax,
             truncated=softmax if self.truncation else None,
+            mean_logits=vector if "mean_logits" in self.outputs else None,
             picks=Picks(table.long(), table, table) if self.picks else None,
             tail=Tail(softmax, vector, vector) if "tail_logps" in self.outputs else None,
             teacher=softmax if self.teacher else None,
@@ -236,8 +242,12 @@ def prepare_problem(
     score_ids: Tensor | None = None,
     top_size: int = 0,
     outputs: Collection[str] = (),
+    class_weights: Tensor | None = None,
 ) -> Problem:
-    """From (n, H) rows that are all live, with valid ids and positive temperatures."""
+    """From (n, H) rows that are all live, with valid ids and positive temperatures.
+
+    `class_weights` are those of the whole vocabulary in `mean_logits`, and all 1 by default.
+    """
     dtype = torch.promote_types(hidden.dtype, head.weight.dtype)
     if dtype != torch.float64 and torch.is_autocast_enabled(hidden.device.type):
         dtype = torch.get_autocast_dtype(hidden.device.type)
@@ -252,7 +262,11 @@ def prepare_problem(
         hidden, frozen, weight = head.widened(hidden)
         copied_bytes += 2 * hidden.numel() * hidden.element_size() + 3 * weight.numel() * weight.element_size()
     ids = shard.local(ids).contiguous()
-    inputs = Inputs(weight, head.bias, frozen, None, hidden, ids, multiplier, support_ids, score_ids)
+    shares = None
+    if "mean_logits" in outputs:
+        shares = multiplier.new_full(weight.shape[:1], 1 / shard.vocabulary)
+        shares = shares if class_weights is None else shares * class_weights[shard.start :][: len(shares)].to(shares)
+    inputs = Inputs(weight, head.bias, frozen, None, shares, hidden, ids, multiplier, support_ids, score_ids)
     leaves = hidden, weight, head.bias
     needs_grad = [torch.is_grad_enabled() and leaf is not None and leaf.requires_grad for leaf in leaves]
     softcap_scale = head.softcap and head.logit_scale / height

@@ -23,6 +23,7 @@ class Stats(NamedTuple):
     entropy: Tensor | None = None
     full_logps: Tensor | None = None  # without truncation
     logsumexp: Tensor | None = None
+    mean_logits: Tensor | None = None  # under `class_weights`, and after the multiplier
     score_logps: Tensor | None = None  # (n, K): at `score_ids`, and then at the likeliest ids
     tail_logps: Tensor | None = None  # of all the ids outside `score_ids` together
     divergence: Tensor | None = None  # from the teacher
@@ -115,6 +116,7 @@ class RowStats(NamedTuple):
 
     softmax: Softmax
     truncated: Softmax | None = None
+    mean_logits: Tensor | None = None
     picks: Picks | None = None
     tail: Tail | None = None
     teacher: Softmax | None = None
@@ -141,6 +143,7 @@ class RowStats(NamedTuple):
             entropy=softmax.entropy,
             full_logps=self.softmax.logps if self.truncated else None,
             logsumexp=softmax.total.log().addcmul_(multiplier, softmax.base) if "logsumexp" in asked else None,
+            mean_logits=self.mean_logits,
             score_logps=self.picks.logps if self.picks else None,
             tail_logps=self.tail.logps if self.tail else None,
             divergence=divergence.value if divergence else None,
@@ -161,11 +164,15 @@ def concatenated(*parts: Tensor) -> Tensor:
 
 
 class Coefficients(NamedTuple):
-    """The gradient with respect to z: `exp(u) * (full + is_kept * (kept + entropy * u))`, or `target` there."""
+    """The gradient with respect to z: `exp(u) * (full + is_kept * (kept + entropy * u))`, or `target` there.
+
+    Under a soft cap, `mean * class_weights` is added to it.
+    """
 
     full: Tensor
     kept: Tensor
     entropy: Tensor
+    mean: Tensor
     target: Tensor
 
     @classmethod
@@ -173,7 +180,7 @@ class Coefficients(NamedTuple):
         softmax = truncated or whole
         kept = -grad_outputs.logps / softmax.total
         target = -kept * softmax.rest
-        full = entropy = torch.zeros_like(kept)
+        full = entropy = zeros = torch.zeros_like(kept)
         if grad_outputs.entropy is not None:
             entropy = -grad_outputs.entropy / softmax.total
             kept = kept - entropy * softmax.mean
@@ -182,7 +189,8 @@ class Coefficients(NamedTuple):
         if grad_outputs.full_logps is not None:
             full = -grad_outputs.full_logps / whole.total
             target = target - full * whole.rest
-        return cls(*torch.stack(cls(full, kept, entropy, target)) * multiplier)
+        mean = zeros if grad_outputs.mean_logits is None else grad_outputs.mean_logits
+        return cls(*torch.stack(cls(full, kept, entropy, mean, target)) * multiplier)
 
 
 class DivergenceRow(NamedTuple):

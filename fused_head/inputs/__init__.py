@@ -3,7 +3,7 @@
 from .arguments import Arguments
 from .batch import Batch
 from .fixed_layout import FixedLayout
-from .layout import IGNORED_ID, Boundaries, CompactLayout, Layout
+from .layout import IGNORED_ID, Boundaries, CompactLayout, Layout, TokenIds
 from .modules import HeadLike
 from .sequences import Sequences
 
@@ -17,4 +17,5 @@ __all__ = [
     "HeadLike",
     "Layout",
     "Sequences",
+    "TokenIds",
 ]

@@ -101,6 +101,21 @@ def check_truncation(options: EngineOptions, shard: Shard, support_ids: Tensor |
     return True
 
 
+def check_smoothing(shard: Shard, class_weights: Tensor | None, device: torch.device, is_truncated: bool) -> None:
+    if is_truncated:
+        raise ValueError("label_smoothing spreads over the whole vocabulary; leave out top_k, top_p and support_ids.")
+    if class_weights is None:
+        return
+    check_tensor("weight", class_weights, device)
+    if class_weights.shape != (shard.vocabulary,):
+        raise ValueError(
+            f"weight has shape {tuple(class_weights.shape)}; pass one for each class of the whole vocabulary, "
+            f"({shard.vocabulary},). The head's own weight is linear_weight."
+        )
+    if class_weights.requires_grad and torch.is_grad_enabled():
+        raise ValueError("weight requires a gradient, which it would not get; pass weight.detach().")
+
+
 def check_top_logps(shard: Shard, top_logps: int | None, truncated: bool) -> None:
     if top_logps is None:
         return

@@ -12,9 +12,9 @@ from ..engine import EngineOptions, GradPrediction, Problem, Shard, Stats, prepa
 from ..utils.checks import check_integers, check_number, check_tensor
 from ..utils.tracing import has_fixed_shapes, untraceable
 from ..utils.tuples import map_tensors
-from .arguments import Arguments, check_shapes, check_top_logps, check_truncation
+from .arguments import Arguments, check_shapes, check_smoothing, check_top_logps, check_truncation
 from .fixed_layout import FixedLayout
-from .layout import CompactLayout, Layout, saveable
+from .layout import TOKEN_IDS, CompactLayout, Layout, TokenIds, saveable
 from .modules import as_head
 
 # Integers of each size, as which a float's bits can be added exactly.
@@ -30,6 +30,7 @@ class Batch:
     fractional_mask: `mask` may weigh tokens.
     top_logps: as in `token_stats`.
     outputs: the fields of `Stats` that the engine computes only on request.
+    class_weights: the argument `weight` of `linear_cross_entropy`.
     score_name: the argument that holds the ids to be scored.
     """
 
@@ -44,6 +45,8 @@ class Batch:
         fractional_mask: bool = False,
         top_logps: int | None = None,
         outputs: Collection[str] = (),
+        class_weights: Tensor | None = None,
+        token_ids: TokenIds = TOKEN_IDS,
         score_name: str = "score_ids",
     ) -> None:
         if not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
@@ -53,7 +56,7 @@ class Batch:
         self.arguments, self.head, self._score_name = arguments, head, score_name
         self.loops = hidden.shape[0] if looped else 1
         self.fixed = has_fixed_shapes(hidden)
-        self.layout = layout = self._layout(looped, skip_zero_advantages, fractional_mask)
+        self.layout = layout = self._layout(token_ids, looped, skip_zero_advantages, fractional_mask)
         self._check_rollout()
         self.temperature = self._temperature(temperature if arguments.temperature is None else arguments.temperature)
         support_ids, score_ids = self._ids("support_ids"), self._ids(score_name)
@@ -67,7 +70,8 @@ class Batch:
                 "temperature": self.temperature,
                 "support_ids": support_ids,
                 score_name: score_ids,
-                "the options": (options, top_logps, head.logit_scale, head.softcap),
+                "the options": (options, top_logps, sorted(outputs), head.logit_scale, head.softcap),
+                "weight": class_weights,
                 "hidden": checksum(rows),
                 "advantages, rollout_weights or the old, ref or gen log-probs": self._live_rollout(),
             }
@@ -77,6 +81,7 @@ class Batch:
         ids = self._each_loop(layout.ids)
         self.truncated = check_truncation(options, shard, support_ids, ids)
         check_top_logps(shard, top_logps, self.truncated)
+        check_smoothing(shard, class_weights, layout.device, self.truncated and "mean_logits" in outputs)
         if score_ids is not None:
             inside = score_ids.clamp(-1, shard.vocabulary - 1)
             layout.refuse((inside != score_ids).any(1), f"{score_name} must hold ids from 0 to V - 1, padded with -1.")
@@ -91,6 +96,7 @@ class Batch:
             score_ids=score_ids,
             top_size=int(top_logps or 0),
             outputs=outputs,
+            class_weights=class_weights,
             options=options,
             shard=shard,
             copied_bytes=copies * hidden.numel() * hidden.element_size(),
@@ -142,11 +148,12 @@ class Batch:
         padding = padding | torch.zeros_like(padding).scatter(1, order[:, 1:], repeats)
         return logps.masked_fill(padding, -torch.inf)
 
-    def _layout(self, looped: bool, skip_zero_advantages: bool, fractional_mask: bool) -> Layout:
+    def _layout(self, naming: TokenIds, looped: bool, skip_zero_advantages: bool, fractional_mask: bool) -> Layout:
         given = self.arguments
         if not self.fixed:
             return CompactLayout(
                 given.token_ids,
+                naming,
                 mask=given.mask,
                 cu_seqlens=given.cu_seqlens,
                 segment_ids=given.segment_ids,
@@ -162,7 +169,9 @@ class Batch:
         ):
             if used:
                 raise untraceable(what)
-        return FixedLayout(given.token_ids, mask=given.mask, cu_seqlens=given.cu_seqlens, segment_ids=given.segment_ids)
+        return FixedLayout(
+            given.token_ids, naming, mask=given.mask, cu_seqlens=given.cu_seqlens, segment_ids=given.segment_ids
+        )
 
     def _check_rollout(self) -> None:
         given = self.arguments

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..utils.checks import check_integers, check_tensor
-from .layout import IGNORED_ID, Boundaries, Layout
+from .layout import TOKEN_IDS, Boundaries, Layout, TokenIds
 from .sequences import Sequences
 
 
@@ -66,11 +66,17 @@ class FixedLayout(Layout):
     sequences: FixedSequences
 
     def __init__(
-        self, token_ids: Tensor, *, mask: Tensor | None, cu_seqlens: Boundaries | None, segment_ids: Tensor | None
+        self,
+        token_ids: Tensor,
+        naming: TokenIds = TOKEN_IDS,
+        *,
+        mask: Tensor | None,
+        cu_seqlens: Boundaries | None,
+        segment_ids: Tensor | None,
     ) -> None:
         super().__init__(token_ids, cu_seqlens, segment_ids)
         ids = token_ids.flatten().long()
-        self.live = ids != IGNORED_ID
+        self.live = ids != naming.ignored
         self.bad = torch.zeros_like(self.live)
         if mask is not None:
             mask = self.check_per_token("mask", mask).flatten()

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,16 @@ from .sequences import Sequences
 
 IGNORED_ID = -100
 Boundaries = Tensor | Sequence[int]
+
+
+class TokenIds(NamedTuple):
+    """The argument that holds the ids, and the id that masks a position."""
+
+    name: str = "token_ids"
+    ignored: int = IGNORED_ID
+
+
+TOKEN_IDS = TokenIds()
 
 
 class Layout(ABC):
@@ -137,6 +147,7 @@ class CompactLayout(Layout):
     def __init__(
         self,
         token_ids: Tensor,
+        naming: TokenIds = TOKEN_IDS,
         *,
         mask: Tensor | None = None,
         cu_seqlens: Boundaries | None = None,
@@ -153,7 +164,7 @@ class CompactLayout(Layout):
         has_weights = given is not unmasked and (given != unmasked).any()
         if has_weights and not fractional_mask:
             raise ValueError("mask holds values other than 0 and 1; pass weights as rollout_weights or advantages.")
-        ignored = ids == IGNORED_ID
+        self._naming, ignored = naming, ids == naming.ignored
         self._live = live = unmasked & ~ignored
         self.num_unmasked, self.has_ignored_ids = np.count_nonzero(unmasked), ignored.any()
 
@@ -194,8 +205,8 @@ class CompactLayout(Layout):
         for token_id in (int(self._live_ids.min()), int(self._live_ids.max())) if self.count else ():
             if not 0 <= token_id < vocabulary:
                 raise ValueError(
-                    f"token_ids holds {token_id} at a live position, but the vocabulary has ids 0 to {vocabulary - 1}; "
-                    f"mask that position, or set it to {IGNORED_ID}."
+                    f"{self._naming.name} holds {token_id} at a live position, but the vocabulary has ids 0 to "
+                    f"{vocabulary - 1}; to leave that position out, set it to {self._naming.ignored}."
                 )
 
     def checksum(self) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..engine import EngineOptions
 from ..inputs import Arguments, Batch, Sequences
 from ..utils.checks import check_choice, check_count, check_number, replaced_unchecked
+from .objectives import CrossEntropy
 from .registry import Formula, Objective
 from .terms import Correction, Normalizer, Penalties, Selection
 from .tokens import Tokens, ratio_of
@@ -78,6 +79,8 @@ class LossConfig:
         self.has_beta = "beta" in by_part["penalties"]  # it may be 0 at this point of a schedule
         self.has_entropy_bonus = bool(self.penalties.entropy_coef)
         self.has_z_loss = bool(self.penalties.z_loss_coef)
+        self.is_cross_entropy = isinstance(self.formula, CrossEntropy)
+        self.has_smoothing = self.is_cross_entropy and bool(own.get("label_smoothing"))
         self.selects_by_entropy = bool(self.selection.top_entropy_quantile < 1)
         self._check_combination()
         self.check_bounds()
@@ -129,7 +132,7 @@ class LossConfig:
     def has_constant_policy_gradient(self, arguments: Arguments) -> bool:
         """On policy every ratio is 1, and a built-in objective's gradient depends on log-probs only through ratios."""
         reads_sampler = self.correction.mode or (self.selection.by_drift and arguments.gen_logps is not None)
-        return self.objective.built_in and arguments.old_logps is None and not reads_sampler
+        return self.objective.built_in and arguments.old_logps is None and not (reads_sampler or self.has_smoothing)
 
     def check_arguments(self, arguments: Arguments) -> None:
         """Refuse a call that lacks what the options need, or brings what they would ignore."""
@@ -209,12 +212,17 @@ class LossConfig:
     @property
     def reads_logsumexp(self) -> bool:
         """A user's objective does not say whether it does."""
-        return not self.objective.built_in or self.has_z_loss
+        return not self.objective.built_in or self.has_z_loss or self.has_smoothing
 
     @property
     def outputs(self) -> list[str]:
         """Those that the engine computes only on request."""
-        return ["logsumexp"] * self.reads_logsumexp
+        needed = dict(
+            logsumexp=self.reads_logsumexp,
+            mean_logits=self.has_smoothing,
+            is_top1=self.is_cross_entropy and self.basic_metrics,
+        )
+        return [name for name in needed if needed[name]]
 
     @property
     def skips_zero_advantages(self) -> bool:

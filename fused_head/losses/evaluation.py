@@ -75,7 +75,7 @@ class BatchLoss:
         config, batch = self.config, self.batch
         sequences, loops = batch.layout.sequences, batch.loops
         if batch.fixed or config.needs_batch or (config.sums_sequences and sequences.group is not None):
-            return GradPrediction(other_grads=self._other_grads(logsumexp=config.has_z_loss))
+            return GradPrediction(other_grads=self._other_grads(logsumexp=config.has_z_loss or config.has_smoothing))
         self._predicted = self._other_grads(logsumexp=config.reads_logsumexp)
         # When the policy term's gradient is known beforehand, a chunk need not hold, or visit, whole sequences.
         is_known = config.sums_sequences and config.has_constant_policy_gradient(batch.arguments)
@@ -116,6 +116,7 @@ class BatchLoss:
             full_logps=self.batch.truncated and self.config.has_kl,
             score_logps=self.batch.arguments.score_ids is not None,
             logsumexp=logsumexp,
+            mean_logits=self.config.has_smoothing,
         )
         return frozenset(name for name, has_gradient in expected.items() if has_gradient)
 
@@ -151,9 +152,8 @@ def evaluate(
         extras["loop_logps"] = stats.logps.view(-1, inputs.loops)
     if config.objective.takes_sampler:
         extras["gen_logps"] = inputs.gen_logps
-    tokens = Tokens(
-        logps, entropy, log_ratio, ratio, extras, inputs.advantages, inputs.sequences, last.score_logps, last.logsumexp
-    )
+    on_request = last.score_logps, last.logsumexp, last.mean_logits
+    tokens = Tokens(logps, entropy, log_ratio, ratio, extras, inputs.advantages, inputs.sequences, *on_request)
 
     correction = selected = kl = None
     if policy_term:
@@ -161,6 +161,8 @@ def evaluate(
             correction = config.correction_weights(old_logps, inputs.gen_logps, inputs.sequences)
         selected = config.selection.high_entropy(entropy) if config.selects_by_entropy else None
         losses, own_metrics = _policy_term(config, inputs, tokens, old_logps, correction, selected)
+        if config.is_cross_entropy and last.is_top1 is not None:
+            own_metrics = {"loss": losses, "accuracy": last.is_top1.to(losses.dtype)}
     else:
         losses, own_metrics = 0 * logps, {}
     if penalties and config.has_kl and inputs.ref_logps is not None:

@@ -27,20 +27,22 @@ def metrics_of(config: LossConfig, inputs: LossInputs, sequences: Sequences, res
         own = _weighted_sums((result.own_metrics, token_weight)) if result.own_metrics else {}
         return {"new_logprobs": (tokens.logps * weights).sum(), **own}
 
-    ratio = tokens.ratio
-    advantages = torch.zeros_like(ratio) if inputs.advantages is None else inputs.advantages
-    beyond = _beyond(config, tokens)
+    sequence_means = {"new_logprobs": tokens.logps, "entropy": tokens.entropy}
+    token_means, sums, metrics = dict(result.own_metrics), {}, {"num_tokens": scalar(sequences.num_tokens, weights)}
     by_sequence = config.level == "sequence"
-    sequence_means = {
-        "new_logprobs": tokens.logps,
-        "old_logprobs": result.old_logps,
-        "entropy": tokens.entropy,
-        "ratio_new_old": ratio,
-        "kl_new_old": k3(ratio.log() if by_sequence else tokens.log_ratio),
-        "clipped_ratio_fraction": beyond.abs(),
-        "advantage": advantages,
-    }
-    token_means = {"clip_ratio": (beyond * advantages.sign()).relu(), **result.own_metrics}
+    if not config.is_cross_entropy:
+        ratio, beyond = tokens.ratio, _beyond(config, tokens)
+        advantages = torch.zeros_like(ratio) if inputs.advantages is None else inputs.advantages
+        sequence_means |= {
+            "old_logprobs": result.old_logps,
+            "ratio_new_old": ratio,
+            "kl_new_old": k3(ratio.log() if by_sequence else tokens.log_ratio),
+            "clipped_ratio_fraction": beyond.abs(),
+            "advantage": advantages,
+        }
+        token_means["clip_ratio"] = (beyond * advantages.sign()).relu()
+        sums = {"ratio_new_old_sum": ratio, "ratio_new_old_squared_sum": ratio.square()}
+        metrics["min_advantage"], metrics["max_advantage"] = _extremes(advantages, sequences.live)
     if inputs.ref_logps is not None:
         kl = result.kl
         if kl is None:
@@ -51,29 +53,19 @@ def metrics_of(config: LossConfig, inputs: LossInputs, sequences: Sequences, res
         token_means |= _mismatch(gap, config.penalties.kl_estimator)
         means = sequence_means if config.correction.by_sequence else token_means
         means["sampling_importance_ratio"] = ratio_of(gap) if result.correction is None else result.correction
-    sums = {"ratio_new_old_sum": ratio, "ratio_new_old_squared_sum": ratio.square()}
-
-    # The infinities are what an empty batch reports, and what merging ignores.
-    if sequences.live is None:
-        least, most = advantages.aminmax() if len(advantages) else weights.new_tensor([math.inf, -math.inf])
-    else:
-        least = advantages.where(sequences.live, math.inf).amin()
-        most = advantages.where(sequences.live, -math.inf).amax()
-    metrics = {
-        **_weighted_sums(
-            (sequence_means, weights),
-            (token_means, token_weight),
-            (sums, weights * inputs.denominators.sequences if by_sequence else sequences.live),
-        ),
-        "max_advantage": most,
-        "min_advantage": least,
-        "num_tokens": scalar(sequences.num_tokens, weights),
-    }
     if by_sequence:
         ranks = 1 if sequences.group is None else dist.get_world_size(sequences.group)
         segments = sequences.num_nonempty if ranks == 1 else sequences.num_nonempty / ranks
         metrics["num_segments"] = scalar(segments, weights)
-    return metrics
+    sum_weights = weights * inputs.denominators.sequences if by_sequence else sequences.live
+    return _weighted_sums((sequence_means, weights), (token_means, token_weight), (sums, sum_weights)) | metrics
+
+
+def _extremes(values: Tensor, live: Tensor | None) -> tuple[Tensor, ...]:
+    """The infinities are what an empty batch reports, and what merging ignores."""
+    if live is not None:
+        return values.where(live, math.inf).amin(), values.where(live, -math.inf).amax()
+    return values.aminmax() if len(values) else values.new_tensor([math.inf, -math.inf]).unbind()
 
 
 def scalar(count: float | Tensor, like: Tensor) -> Tensor:

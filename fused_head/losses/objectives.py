@@ -264,8 +264,33 @@ def reinforce(tokens: Tokens) -> Tensor:
 
 
 @built_in("cross_entropy", "token_mean", levels=TOKEN_LEVEL, takes_advantages=False, needs_advantage=False)
-def cross_entropy(tokens: Tokens) -> Tensor:
-    return -tokens.logps
+@dataclass(frozen=True)
+class CrossEntropy:
+    """`label_smoothing` moves that share of the target to all ids alike."""
+
+    label_smoothing: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_number("label_smoothing", self.label_smoothing, least=0, most=1)
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        return self.weighted(tokens.logps, tokens._mean_logits, tokens._logsumexp)
+
+    def weighted(
+        self,
+        logps: Tensor,
+        mean_logits: Tensor | None,
+        logsumexp: Tensor | None,
+        target_weights: Tensor | float = 1.0,
+        mean_class_weight: Tensor | float = 1.0,
+    ) -> Tensor:
+        """Under class weights, by which `mean_logits` is weighted too. It is None without smoothing."""
+        losses = -target_weights * logps
+        if mean_logits is None or logsumexp is None:
+            return losses
+        return (1 - self.label_smoothing) * losses + self.label_smoothing * (
+            mean_class_weight * logsumexp - mean_logits
+        )
 
 
 @built_in("clip_cov", "token_mean", needs="batch", levels=TOKEN_LEVEL)

@@ -58,6 +58,7 @@ class Tokens:
     _sequences: Sequences | None = field(repr=False)
     _score_logps: Tensor | None = field(default=None, repr=False)
     _logsumexp: Tensor | None = field(default=None, repr=False)
+    _mean_logits: Tensor | None = field(default=None, repr=False)
 
     @property
     def advantages(self) -> Tensor:

@@ -1,7 +1,18 @@
 """The arithmetic on one chunk, in Triton or in plain PyTorch."""
 
 from ..problem import Inputs, Spec, Store
-from .base import Backend, Chunk, LogitsGrad, LogitsPair, Segments, Stored, VocabChunkGrad, matmul, write_entries
+from .base import (
+    Backend,
+    Chunk,
+    LogitsGrad,
+    LogitsPair,
+    Segments,
+    Stored,
+    VocabChunkGrad,
+    matmul,
+    weighted_sum,
+    write_entries,
+)
 from .torch import TorchBackend
 
 __all__ = [
@@ -14,6 +25,7 @@ __all__ = [
     "VocabChunkGrad",
     "backend_for",
     "matmul",
+    "weighted_sum",
     "write_entries",
 ]
 

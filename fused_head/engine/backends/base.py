@@ -93,6 +93,11 @@ class Backend(ABC):
         return None if self.inputs.bias is None else self.inputs.bias.to(self.spec.sum_dtype).contiguous()
 
     @cached_property
+    def mean_row(self) -> Tensor:
+        assert self.inputs.class_weights is not None
+        return weighted_sum(self.inputs.class_weights, self.weight)
+
+    @cached_property
     def rows(self) -> Inputs:
         """`inputs`, with the hidden states as the first matmul needs them."""
         hidden = self._operand([self.inputs.hidden], _twice)
@@ -127,6 +132,8 @@ class Backend(ABC):
 
         def matrix(columns: slice, buffer: Tensor) -> Tensor:
             rows = self.rows._replace(ids=self.rows.ids - columns.start)
+            if rows.class_weights is not None:
+                rows = rows._replace(class_weights=rows.class_weights[columns])
             chunk = Chunk(rows, stats, self.store_columns(columns, stats.softmax.base, buffer))
             return self._to_gradient(chunk, columns.stop - columns.start, coefficients)
 
@@ -177,6 +184,8 @@ class Backend(ABC):
         rest = softmax.rest.clamp(min=1e-20)
         size = parts.full.abs() + parts.kept.abs() + parts.entropy.abs() * (rest.log().abs() + 16)
         size = size.clamp(min=torch.finfo(size.dtype).tiny)
+        if self.capped and rows.class_weights is not None:
+            size = size + parts.mean.abs() * rows.class_weights.abs().max() / rest
         size = size if largest is None else torch.maximum(size, largest / rest)
         return table / size * (2**15 / rest), size * rest * (self.softcap_scale / 2**15)
 
@@ -270,6 +279,16 @@ def _matmul_16_bit(a: Tensor, b: Tensor, out: Tensor, beta: float) -> None:
         torch.addmm(out, a, b, beta=beta, out_dtype=torch.float32, out=out)
     else:
         torch.addmm(out, a, b, beta=beta, out=out)
+
+
+def weighted_sum(weights: Tensor, matrix: Tensor) -> Tensor:
+    """`weights @ matrix` in the dtype of `weights`. They enter a 16-bit matmul as two halves."""
+    size = weights.abs().max().clamp(min=torch.finfo(weights.dtype).tiny)
+    weights = weights / size
+    high = weights.to(matrix.dtype)
+    sums = weights.new_empty(2, matrix.shape[1])
+    matmul(torch.stack([high, (weights - high).to(matrix.dtype)]), matrix, sums)
+    return sums.sum(0).mul_(size)
 
 
 def write_entries(matrix: Tensor, columns: Tensor, values: Tensor) -> None:

@@ -119,8 +119,8 @@ class TritonBackend(Backend):
         out = values.view(dtype) if values.itemsize == dtype.itemsize else values.new_empty(values.shape, dtype=dtype)
         launch(
             rowwise.logits_to_gradient, (count, cdiv(columns, 16 * tile)), values, out, maxima, rows.ids,
-            rows.logit_multiplier, softmax.base, cutoffs, coefficients, count, columns, stride, self.capped, tile,
-            TILES=16,
+            rows.logit_multiplier, softmax.base, cutoffs, coefficients, rows.class_weights if self.capped else None,
+            count, columns, stride, self.capped, tile, TILES=16,
         )  # fmt: skip
         return out[:, :columns]
 

@@ -139,7 +139,8 @@ def finish_exponentials(
 
 
 @triton.jit(
-    do_not_specialize=["count", "vocabulary"], do_not_specialize_on_alignment=["ids", "multipliers", "bases", "cutoffs"]
+    do_not_specialize=["count", "vocabulary"],
+    do_not_specialize_on_alignment=["ids", "multipliers", "bases", "cutoffs", "class_weights"],
 )
 def logits_to_gradient(
     logits: tl.tensor,
@@ -150,6 +151,7 @@ def logits_to_gradient(
     bases: tl.tensor,
     cutoffs: tl.tensor,
     coefficients: tl.tensor,
+    class_weights: tl.tensor,
     count: int,
     vocabulary: int,
     stride: int,
@@ -171,6 +173,8 @@ def logits_to_gradient(
     if cutoffs is not None:
         factor = weights.full + tl.where(z >= tl.load(cutoffs + row), factor, 0.0)
     gradient = tl.exp(u) * factor
+    if class_weights is not None:
+        gradient += weights.mean * tl.load(class_weights + columns, columns < vocabulary, 0.0)
     if CAPPED:
         gradient *= 1 - tl.maximum(z, -1.0) * tl.maximum(z, -1.0)
     gradient = tl.where(columns == tl.load(ids + row), weights.target, gradient)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..backends import backend_for
 from ..chunks import forward_chunk
+from ..mean_logits import add_uncapped_gradient
 from ..plan import Plan, Schedule
 from ..prediction import GradPrediction, WarnOnce
 from ..problem import Inputs, Spec
@@ -63,6 +64,8 @@ def backward(
                 warning.warn()
         del kept, backend
         gradients = gradients or recompute.backward(inputs, spec.with_known_top(), stats, grad_outputs)
+        if grad_outputs.mean_logits is not None and spec.rows and not spec.has_capped_mean:
+            add_uncapped_gradient(backend_for(inputs, spec, plan.store), grad_outputs.mean_logits, *gradients)
     return gradients if gradients.hidden is None else gradients._replace(hidden=spec.shard.sum(gradients.hidden))
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..backends import Backend, Segments
 from ..chunks import forward_chunk
 from ..entries import Entries, Seed
+from ..mean_logits import sampled_capped_gradient
 from ..picks import exact_entries
 from ..plan import Plan
 from ..prediction import read_later
@@ -103,6 +104,9 @@ def _gradient(backend: Backend, saved: Saved, stats: RowStats, grad_outputs: Sta
         target *= (1 - stats.softmax.target.square()) * spec.softcap_scale
     columns = rows.ids.clamp(0, last_column)
     ids[:, 0], values[:, 0] = columns, target.masked_fill_(columns != rows.ids, 0)
+    if spec.has_capped_mean and grad_outputs.mean_logits is not None:
+        more_ids, more_values = sampled_capped_gradient(backend, grad_outputs.mean_logits)
+        return torch.cat([ids, more_ids], 1), torch.cat([values, more_values], 1)
     return ids, values
 
 

@@ -18,6 +18,7 @@ from ..transformers.attachment import call_with_head_fn
 FusedCausalLMOutput = find_hook("trl.trainer.utils", "FusedCausalLMOutput")
 # Rows in one matmul of a capped head's mean logit.
 STRIP = 256
+OPTIONAL_OUTPUTS = ("entropy", "is_top1", "log_sum_sq_probs")
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class FusedCall:
         truncated = support_ids is not None or top_k > 0 or top_p < 1
         outputs: dict[str, Any] = {"label_mask": mask}
         if not truncated or set(self.outputs) != {"log_probs"}:
-            asked = [name for name in ("entropy", "is_top1", "log_sum_sq_probs") if name in self.outputs]
+            asked: dict[str, Any] = {name: True for name in self.outputs if name in OPTIONAL_OUTPUTS}
             if self.expectation.loss is not None and not truncated and score_ids is None:
                 given, length = self.expectation.arguments, token_ids.shape[1]
                 arguments = {name: with_prompt(value, length, hidden.device) for name, value in given.items()}
@@ -118,7 +119,7 @@ class FusedCall:
                     hidden, head, token_ids, mask=mask, temperature=self.temperature, **arguments
                 )
             else:
-                stats = stats_at(score_ids=None if truncated else score_ids, **dict.fromkeys(asked, True), **whole)
+                stats = stats_at(score_ids=None if truncated else score_ids, **asked, **whole)
             outputs["log_probs"] = stats.logps
             if stats.score_logps is not None:
                 outputs["score_log_probs"] = stats.score_logps

@@ -1,0 +1,163 @@
+"""`linear_cross_entropy`: PyTorch's function of that name, without full logits."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, Unpack
+
+import torch
+from torch import Tensor
+
+from .engine import EngineOptions, GradPrediction, Head, Stats
+from .inputs import IGNORED_ID, Arguments, Batch, HeadLike, TokenIds
+from .inputs.modules import as_head
+from .losses.objectives import CrossEntropy
+from .options import EngineKeywords
+from .utils.checks import check_choice, check_integers, check_number, check_tensor
+from .utils.tracing import has_fixed_shapes
+from .utils.tuples import map_tensors
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: HeadLike,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    ignore_index: int | None = IGNORED_ID,
+    label_smoothing: float = 0.0,
+    z_loss_coef: float = 0.0,
+    **engine_options: Unpack[EngineKeywords],
+) -> Tensor:
+    """`F.cross_entropy(F.linear(input, linear_weight, linear_bias), target, ...)`, in float32 or float64.
+
+    `input` is (..., H), and `target` holds a class index for each of its positions. `linear_weight` may also be an
+    `nn.Linear`, or a `Head` with a soft cap, a logit scale or a sharded vocabulary. `weight` has one entry for each
+    class. As in PyTorch, the mean over no token is NaN, and its gradients are 0.
+
+    `z_loss_coef` adds that multiple of each token's squared logsumexp, which `weight` does not weigh. `grad_samples`
+    estimates the gradients from that many entries of each row. `chunk_size` is in tokens, and `max_workspace` is a
+    memory budget in bytes.
+    """
+    options = CrossEntropyOptions(reduction, ignore_index, label_smoothing, z_loss_coef, dict(engine_options))
+    return cross_entropy(input, linear_weight, target, linear_bias, weight, options).loss
+
+
+class CrossEntropyOptions(NamedTuple):
+    reduction: str
+    ignore_index: int | None
+    label_smoothing: float
+    z_loss_coef: float
+    engine_options: dict[str, Any]
+    outputs: Collection[str] = ()  # further fields of `Stats`
+
+
+class CrossEntropyResult(NamedTuple):
+    loss: Tensor
+    z_loss: Tensor | None  # its part of the loss
+    stats: Stats  # in the shape of `target`
+
+
+def cross_entropy(
+    hidden: Tensor,
+    head: HeadLike,
+    target: Tensor,
+    bias: Tensor | None,
+    weight: Tensor | None,
+    options: CrossEntropyOptions,
+) -> CrossEntropyResult:
+    compute = _compute if has_fixed_shapes(hidden) else _outside_the_graph
+    return compute(hidden, head, target, bias, weight, options)
+
+
+def _compute(
+    hidden: Tensor,
+    head: HeadLike,
+    target: Tensor,
+    bias: Tensor | None,
+    weight: Tensor | None,
+    options: CrossEntropyOptions,
+) -> CrossEntropyResult:
+    formula = CrossEntropy(options.label_smoothing)
+    smoothing, z_loss_coef = options.label_smoothing, options.z_loss_coef
+    with_gradient = ["logsumexp"] * bool(smoothing or z_loss_coef) + ["mean_logits"] * bool(smoothing)
+    batch = _batch(hidden, _with_bias(head, bias), target, weight, options, with_gradient)
+    layout, dtype = batch.layout, batch.problem.spec.sum_dtype
+
+    # Each token's weight on its own log-prob, and on its z-loss.
+    weights = z_weights = layout.sequences.filled(1.0, dtype)
+    mean_class_weight: Tensor | float = 1.0
+    if weight is not None:
+        weights, mean_class_weight = weights * weight.to(dtype)[layout.ids], weight.to(dtype).mean()
+    total_weight = weights.sum() if options.reduction == "mean" else 1.0
+    z_weights = z_weights * z_loss_coef / (z_weights.sum().clamp(min=1) if options.reduction == "mean" else 1)
+
+    def predict(rows: slice, stats: Stats) -> Stats:
+        gradient = Stats(weights[rows] * ((smoothing - 1) / total_weight))
+        if stats.logsumexp is None or not with_gradient:
+            return gradient
+        on_mean = torch.full_like(stats.logps, -smoothing) / total_weight
+        on_logsumexp = torch.addcmul(-mean_class_weight * on_mean, z_weights[rows], stats.logsumexp, value=2)
+        return gradient._replace(logsumexp=on_logsumexp, mean_logits=on_mean if smoothing else None)
+
+    is_known = options.reduction != "none"
+    stats = batch.run(
+        batch.problem, GradPrediction(predict=predict if is_known else None, other_grads=frozenset(with_gradient))
+    )
+    loss = formula.weighted(stats.logps, stats.mean_logits, stats.logsumexp, weights, mean_class_weight)
+    z_loss = z_weights * stats.logsumexp.square() if z_loss_coef and stats.logsumexp is not None else None
+
+    def shaped(values: Tensor) -> Tensor:
+        return layout.unflatten(values).reshape(target.shape + values.shape[1:])
+
+    reduced = torch.sum if is_known else shaped
+    loss = reduced(loss) / total_weight if options.reduction == "mean" else reduced(loss)
+    z_loss = None if z_loss is None else reduced(z_loss)
+    by_token = map_tensors(shaped, stats) if options.outputs else stats
+    return CrossEntropyResult(loss if z_loss is None else loss + z_loss, z_loss, by_token)
+
+
+_outside_the_graph = torch.compiler.disable(_compute)
+
+
+def _with_bias(head: HeadLike, bias: Tensor | None) -> Head:
+    head = as_head(head)
+    if bias is not None and head.bias is not None:
+        raise ValueError("linear_weight is a layer or a Head with a bias of its own; leave out linear_bias.")
+    return head if bias is None else replace(head, bias=bias)
+
+
+def _batch(
+    hidden: Tensor, head: Head, target: Tensor, weight: Tensor | None, options: CrossEntropyOptions, outputs: list[str]
+) -> Batch:
+    check_choice("reduction", options.reduction, ("mean", "sum", "none"))
+    check_number("z_loss_coef", options.z_loss_coef, least=0)
+    ignore_index = IGNORED_ID if options.ignore_index is None else options.ignore_index
+    if not isinstance(ignore_index, int):
+        raise TypeError(f"ignore_index must be a whole number, but is {ignore_index!r}.")
+    check_tensor("input", hidden)
+    check_tensor("target", target, hidden.device)
+    if target.is_floating_point():
+        raise TypeError(
+            f"target is {target.dtype}; pass class indices, as integers. For a teacher's probabilities, use "
+            "DistillationLoss."
+        )
+    check_integers("target", target)
+    if hidden.shape != (*target.shape, head.weight.shape[1]):
+        raise ValueError(
+            f"input has shape {tuple(hidden.shape)}, linear_weight {tuple(head.weight.shape)} and target "
+            f"{tuple(target.shape)}; pass (..., H), (V, H) and (...). Nothing is shifted here."
+        )
+    known = EngineKeywords.__annotations__
+    if unknown := [repr(name) for name in options.engine_options if name not in known]:
+        raise TypeError(f"linear_cross_entropy has no option {unknown[0]}; the engine's are {', '.join(known)}.")
+    arguments = Arguments(hidden=hidden.reshape(-1, hidden.shape[-1]), head=head, token_ids=target.flatten())
+    return Batch(
+        arguments,
+        EngineOptions(**options.engine_options),
+        temperature=1.0,
+        outputs=[*outputs, *options.outputs],
+        class_weights=weight,
+        token_ids=TokenIds("target", ignore_index),
+    )
