@@ -15,6 +15,7 @@ def pytest_addoption(parser):
     parser.addoption("--results", type=Path, default=Path(".benchmarks/steps.json"), help="where to save the results")
     parser.addoption("--against", type=Path, help="time our rows beside a checkout too, as --against=FOLDER")
     parser.addoption("--compilers", type=int, help="processes that compile the rows first; 0 if they ran before")
+    parser.addoption("--model", help="a folder that holds distilgpt2, in place of the download")
     parser.addoption("--resume", action="store_true", help="keep the saved rows, and run only the others")
 
 

@@ -6,33 +6,28 @@ from functools import partial
 from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
-from pydoc_data.topics import topics
 from statistics import fmean, stdev
 
 import pytest
 import torch
-from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from docs.examples import demo
-from fused_head import LogicalStep, token_stats
+from fused_head import token_stats
 
-from . import rollouts
+from . import rollouts, sampled_grpo
 from .workloads import DEVICE
 
+pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 SOURCE = Path(".cache/python-source.pt")
-GRPO_SEEDS, GRPO_STEPS, LAST = 6, 16, 4
 TEXT_SEEDS, TEXT_STEPS, BATCH, LENGTH, VOCABULARY = 3, 700, 16, 256, 49_152
 
 
 def dense_bf16(hidden, weight, ids):
-    """Many CPUs only emulate a bf16 matmul, so there its roundings are put round a float32 one."""
-    hidden, weight = (each.bfloat16() if DEVICE == "cuda" else each.bfloat16().float() for each in (hidden, weight))
-    return (hidden @ weight.T).bfloat16().float().log_softmax(-1).gather(-1, ids[..., None])[..., 0]
+    return (hidden.bfloat16() @ weight.bfloat16().T).float().log_softmax(-1).gather(-1, ids[..., None])[..., 0]
 
 
 def fused(samples, *arguments):
-    with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
+    with torch.autocast(DEVICE, torch.bfloat16):
         return token_stats(*arguments, grad_samples=samples).logps
 
 
@@ -40,7 +35,7 @@ HEADS = {"exact": partial(fused, None), "dense bf16": dense_bf16} | {f"K = {k}":
 
 
 def hidden_of(model, ids):
-    with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
+    with torch.autocast(DEVICE, torch.bfloat16):
         return model.base_model(input_ids=ids[:, :-1], use_cache=False).last_hidden_state
 
 
@@ -59,32 +54,6 @@ def outcome(model, start, rare, held_out):
     moved = (weight - start).norm(dim=1)
     found = dict(held_out=losses, held_out_rare=losses[rare[held_out[:, 1:]]], rare_rows=moved[rare])
     return {name: each.mean().item() for name, each in (found | dict(other_rows=moved[~rare])).items()}
-
-
-def grpo(head, seed):
-    """The demo's task. Each step samples from the same seed under every head."""
-    tokenizer = AutoTokenizer.from_pretrained(demo.MODEL)
-    model, end = AutoModelForCausalLM.from_pretrained(demo.MODEL).to(DEVICE).eval(), tokenizer.eos_token_id
-    optimizer, weight = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True), model.lm_head.weight
-    prompts = [prompt for prompt in demo.PROMPTS for _ in range(demo.SAMPLES)]
-    batch = tokenizer(prompts, return_tensors="pt").to(DEVICE)
-    first, start, history = batch.input_ids.shape[1], weight.detach().clone(), []
-    rare = torch.ones(len(weight), dtype=torch.bool, device=DEVICE)
-    for step in range(GRPO_STEPS):
-        torch.manual_seed(seed * GRPO_STEPS + step)
-        ids = model.generate(**batch, do_sample=True, top_k=0, max_new_tokens=demo.NEW_TOKENS, pad_token_id=end)
-        rewards = [float(bool(demo.POSITIVE.search(text.lower()))) for text in tokenizer.batch_decode(ids)]
-        advantages = LogicalStep.group_advantages(torch.tensor(rewards, device=DEVICE), prompts)
-        hidden, mask = hidden_of(model, ids)[:, first - 1 :], (ids == end).cumsum(1)[:, first:] <= 1
-        if step >= GRPO_STEPS - LAST:
-            entropy = token_stats(hidden.detach(), weight.detach(), ids[:, first:], mask=mask).entropy
-            history.append((fmean(rewards), entropy[mask].mean().item()))
-        logps = HEADS[head](hidden, weight, ids[:, first:])
-        update(model, optimizer, -(advantages * (logps * mask).sum(1) / mask.sum(1)).mean())
-        rare[ids] = False
-    text = tokenizer(" ".join(topics["class"].split()), return_tensors="pt").input_ids[0, :512].view(4, -1)
-    reward, entropy = map(fmean, zip(*history, strict=True))
-    return dict(reward=reward, entropy=entropy, **outcome(model, start, rare, text.to(DEVICE)))
 
 
 def python_source():
@@ -114,7 +83,7 @@ def cross_entropy(tied, head, seed):
     return outcome(model, start, train[order].flatten().bincount(minlength=VOCABULARY) == 0, held_out)
 
 
-def summarise(new_record, table, runs, judged, prefix=""):
+def summarise(new_record, table, runs, judged, prefix):
     """Means over the seeds, and the paired difference of `judged` from the exact head's, with its standard error."""
     rows = {}
     for head in HEADS:
@@ -127,14 +96,15 @@ def summarise(new_record, table, runs, judged, prefix=""):
     return rows
 
 
-def test_grpo(new_record):
-    cases = [(head, seed) for seed, head in product(range(GRPO_SEEDS), HEADS)]
-    rows = summarise(new_record, "sampled_grpo", {case: grpo(*case) for case in tqdm(cases)}, "reward")
-    assert rows["exact"]["reward"] > 0.6
-    assert all(row["difference"] >= -3 * row["difference_error"] for row in rows.values() if "difference" in row)
+def test_grpo(new_record, request):
+    rows = sampled_grpo.experiment(request.config.getoption("--model") or sampled_grpo.MODEL)
+    for head, row in rows.items():
+        new_record().update(table="sampled_grpo", name=head, **row)
+    # The task must be learnt, and be far from solved, or the runs could not differ.
+    assert 2 * rows["exact"]["reward_curve"][0] < rows["exact"]["reward"] < 0.8
+    assert rows["K = 256"]["area_high"] >= 0 and rows["K = 32"]["area_high"] >= 0
 
 
-@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 def test_cross_entropy(new_record, tied):
     python_source()

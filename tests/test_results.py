@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from itertools import groupby
 
 import pytest
 from matplotlib.figure import Figure
 
 from bench import figures, results
+from bench.rows import ROWS, in_running_order
 
 WHOLE = figures.SAVED.read_text()
 
@@ -71,9 +73,32 @@ def test_text_stays_text_in_the_page_and_the_plots(docs):
         figures.rows_of(saved, table)[0]["name"] = name
     results.write(figures.SAVED, saved)
     figures.main([])
-    assert (
-        figures.pages() == {(page := docs / "benchmarks.md"): page.read_text()} and len(list(docs.glob("*.png"))) == 4
-    )
+    assert figures.pages() == {(page := docs / "benchmarks.md"): page.read_text()}
+    assert {"time_against_memory", "memory_against_tokens", "learning"} < {path.stem for path in docs.glob("*.png")}
     reward, entropy = Figure().subplots(1, 2)
     figures.learning(saved, reward, entropy)
     assert reward.get_legend().get_texts()[0].get_text() == name
+
+
+def test_new_results_outdate_only_what_they_measure_again(docs, tmp_path):
+    def saved(*rows):
+        return json.loads(WHOLE) | {"rows": [dict(table=table, name=name, ms=ms) for table, name, ms in rows]}
+
+    kept = ("reference", "TRL", 1), ("learning", "a head", 1)
+    outdated = ("reference", "fused_head", 1), ("reference", "gone", 1), ("models", "gone", 1), ("on_no_page", "a", 1)
+    results.write(figures.SAVED, saved(*kept, *outdated))
+    results.write(new := tmp_path / "new.json", saved(("models", "stock", 2), ("reference", "fused_head", 2)))
+    assert figures.merged([new]) == saved(("reference", "fused_head", 2), *kept, ("models", "stock", 2))
+
+
+def test_the_page_marks_a_missed_bound_and_shows_no_earlier_release(docs):
+    row = dict(table="reference", name="new", ms=1.0, missed=True, earlier_ratio=0.777)
+    (page,) = figures.pages(json.loads(with_row(**row))).values()
+    assert "| new (out of bounds) | 1.0 |" in page and "0.777" not in page and "0.777" in results.table([row])
+
+
+def test_each_workload_and_each_answer_is_built_once():
+    assert len({(row.table, row.name) for row in ROWS}) == len(ROWS)
+    for key in (lambda row: row.job.workload, lambda row: row.job.question):
+        built = [each for each, _ in groupby(in_running_order(ROWS), key)]
+        assert len(built) == len(set(built))
