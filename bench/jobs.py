@@ -83,9 +83,20 @@ def _support(workload, size):
     return torch.cat([logits.topk(size).indices for logits in best])
 
 
+def _logits(hidden, weight):
+    """Never rounded to 16 bits."""
+    if hidden.element_size() > 2:
+        return hidden @ weight.T
+    if DEVICE == "cuda":
+        return torch.mm(hidden, weight.T, out_dtype=torch.float32)
+    return hidden.float() @ weight.float().T
+
+
 def _stats(workload, hidden, weight, at, top_k, top_p, support):
     data = data_for(workload)
-    logits = dense.logits_of(hidden, weight, softcap=data.softcap)
+    logits = _logits(hidden, weight)
+    if data.softcap:
+        logits = data.softcap * (logits / data.softcap).tanh()
     if support:
         kept = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, _support(workload, support)[at], True)
         logits = logits.masked_fill(~kept, -torch.inf)
@@ -106,7 +117,7 @@ def _inputs(job):
     data, inputs = data_for(job.workload), {}
     if job.top:
         hidden, weight = data.teacher[0].flatten(0, 1), data.teacher[1]
-        tops = [(hidden[at] @ weight.T).float().log_softmax(1).topk(job.top) for at in _chunks(data)]
+        tops = [_logits(hidden[at], weight).log_softmax(1).topk(job.top) for at in _chunks(data)]
         logps, ids = (torch.cat(each).view(*data.ids.shape, -1) for each in zip(*tops, strict=True))
         inputs |= dict(teacher_ids=ids, teacher_logps=logps)
     elif job.whole_teacher:
@@ -116,7 +127,9 @@ def _inputs(job):
     generator = torch.Generator(DEVICE).manual_seed(1)
     for name in job.given:
         logps = _scored(job.workload, job.workload.dtype, *_truncation(job))[2 if name == "ref" else 0]
-        inputs[f"{name}_logps"] = logps + 0.05 * torch.randn(data.ids.shape, generator=generator, device=DEVICE)
+        # A ratio within rounding of a clip would have a gradient in one precision and none in the other.
+        noise = 0.05 * torch.randn(data.ids.shape, generator=generator, device=DEVICE).clamp(-3, 3)
+        inputs[f"{name}_logps"] = logps + noise
     if job.support:
         inputs["support_ids"] = _support(job.workload, job.support).view(*data.ids.shape, -1)
     return inputs | {"advantages": data.advantages}
