@@ -1,31 +1,32 @@
 """`DistillationLoss`: a student's head and its divergence from a teacher in one call."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any, Literal, NamedTuple, Unpack, overload
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Unpack, overload
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import engine
-from .engine import GradPrediction, Problem, Stats, WarnOnce
-from .inputs import Arguments, Batch, Boundaries, HeadLike
-from .inputs.teacher import teacher_logps, teacher_problem
-from .losses.distillation import DistillationConfig
+from .engine import Stats
+from .inputs import Arguments, Boundaries, HeadLike
+from .loss_module import LossModule
+from .losses.batch_loss import BatchLoss
+from .losses.config import LossConfig
+from .losses.distillation import DIVERGENCES
+from .losses.evaluation import evaluate
 from .losses.metrics import scalar
-from .losses.tokens import add_scaled
-from .options import EngineKeywords, LossModule, NormalizerKeywords
+from .losses.registry import Objective
+from .losses.tokens import Tokens
+from .options import Divergence, LossKeywords
 from .output import DistillationOutput
-from .step import LogicalStep, denominators_for
+from .step import LogicalStep
+from .utils.checks import check_choice, check_number
 
 
-class DistillationKeywords(EngineKeywords, NormalizerKeywords, total=False):
+class DistillationKeywords(LossKeywords, total=False):
     """The options of `DistillationLoss`, whose docstring explains them."""
 
-    jsd_beta: float
-    tail: Literal["bucket", "renormalize", "drop"]
-    temperature: float
     cross_entropy_coef: float
 
 
@@ -39,6 +40,7 @@ class DistillationLoss(LossModule):
         jsd_beta=0.5: the teacher's share of the mixture in "jsd".
         tail="bucket": what becomes of the ids outside a teacher's top K. They are one outcome, or each side is
             divided by its own sum ("renormalize"), or they are left out of the forward KL ("drop").
+        vocab_size=None: uses only that many first rows of both heads, where they are padded to different sizes.
         temperature=1: divides both models' logits.
         cross_entropy_coef=0: the weight of the untempered cross-entropy of `token_ids`.
         normalizer="token_mean": or "sequence_mean", "constant_length", "sequence_sum" or "sum".
@@ -54,14 +56,9 @@ class DistillationLoss(LossModule):
         "This happens when out.divergence is weighted token by token, or out.logps is differentiated beside out.loss. "
         "Weights of 0 and 1 are quicker as the mask."
     )
-    _config: DistillationConfig
 
     @overload
-    def __init__(
-        self,
-        loss_type: Literal["forward_kl", "reverse_kl", "jsd"] = "forward_kl",
-        **options: Unpack[DistillationKeywords],
-    ) -> None: ...
+    def __init__(self, loss_type: Divergence = "forward_kl", **options: Unpack[DistillationKeywords]) -> None: ...
 
     @overload
     def __init__(self, loss_type: str, **options: Unpack[DistillationKeywords]) -> None: ...
@@ -93,120 +90,69 @@ class DistillationLoss(LossModule):
         )  # fmt: skip
         return self._run(arguments, step)
 
-    def _configure(self, loss_type: Any, options: Mapping[str, Any]) -> DistillationConfig:
+    def _configure(self, loss_type: Any, options: Mapping[str, Any]) -> LossConfig:
         return DistillationConfig(loss_type, options)
 
-    def _compute(
-        self, config: DistillationConfig, arguments: Arguments, step: LogicalStep | None
-    ) -> DistillationOutput:
-        config.check_arguments(arguments)
-        batch = Batch(arguments, config.engine, temperature=config.divergence.temperature, score_name="teacher_ids")
-        layout, by_sequence = batch.layout, config.normalizer.needs_sequences
-        if by_sequence and not layout.has_sequences:
-            raise ValueError(
-                f'normalizer="{config.normalizer.normalizer}" depends on where sequences end, but hidden is a packed '
-                "(N, H); pass cu_seqlens or segment_ids."
-            )
-        denominators = denominators_for(layout, step, by_sequence)
-        weights = config.normalizer.token_weights(layout.sequences, denominators, batch.problem.spec.sum_dtype)
-        distilled = distil(config, batch, lambda: weights, self._warning)
-        losses, means = distilled.divergence, {"divergence": distilled.divergence, **distilled.metrics}
-        if distilled.cross_entropy is not None:
-            losses = add_scaled(losses, distilled.cross_entropy, config.divergence.cross_entropy_coef)
-            means["cross_entropy"] = distilled.cross_entropy
+    def _output(self, loss: BatchLoss, stats: Stats) -> DistillationOutput:
+        inputs, layout = loss.inputs, loss.batch.layout
+        evaluation = evaluate(loss.config, inputs, stats)
+        tokens = evaluation.tokens
         with torch.no_grad():
+            means = {"divergence": tokens.divergence, "entropy": tokens.entropy}
+            if inputs.teacher_logps is not None and stats.score_logps is not None:
+                means["student_mass"] = (stats.score_logps.exp() * inputs.teacher_logps.isfinite()).sum(1)
+                means["teacher_mass"] = inputs.teacher_logps.exp().sum(1).to(stats.logps.dtype)
+            if stats.teacher_entropy is not None:
+                means["teacher_entropy"] = stats.teacher_entropy
+            if loss.config.has_policy_term:
+                means["cross_entropy"] = _cross_entropy(tokens)
             sums = layout.sequences.weighted(torch.stack(list(means.values()))).sum(1)
-            metrics = dict(zip(means, sums / denominators.tokens, strict=True))
-        metrics["num_tokens"] = scalar(layout.sequences.num_tokens, losses)
-        divergence, logps = layout.unflatten(distilled.divergence), layout.unflatten(distilled.logps)
-        return DistillationOutput((weights * losses).sum(), divergence, logps, metrics)
+            metrics = dict(zip(means, sums / inputs.denominators.tokens, strict=True))
+        metrics["num_tokens"] = scalar(layout.sequences.num_tokens, sums)
+        divergence, logps = layout.unflatten(tokens.divergence), layout.unflatten(tokens.logps)
+        return DistillationOutput(evaluation.loss, divergence, logps, metrics)
 
 
-class Distilled(NamedTuple):
-    """For each live token. `metrics` have no gradient, and `cross_entropy` is None without its coefficient."""
-
-    divergence: Tensor
-    logps: Tensor
-    cross_entropy: Tensor | None
-    metrics: dict[str, Tensor]
+def _cross_entropy(tokens: Tokens) -> Tensor:
+    return -tokens.extras.get("untempered_logps", tokens.logps)
 
 
-def distil(config: DistillationConfig, batch: Batch, weights: Callable[[], Tensor], warning: WarnOnce) -> Distilled:
-    """The loss is expected to be the divergence plus its multiple of the cross-entropy, summed with `weights`."""
-    return (_whole_vocabulary if batch.arguments.teacher_ids is None else _top_k)(config, batch, weights, warning)
+@dataclass(frozen=True)
+class _HardLoss:
+    cross_entropy_coef: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_number("cross_entropy_coef", self.cross_entropy_coef, least=0)
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        return self.cross_entropy_coef * _cross_entropy(tokens)
 
 
-def _whole_vocabulary(
-    config: DistillationConfig, batch: Batch, weights: Callable[[], Tensor], warning: WarnOnce
-) -> Distilled:
-    options = config.divergence
-    coef = options.cross_entropy_coef
-    apart = config.numbers.temperature if config.has_two_softmaxes else None
-    jsd_beta = float(config.numbers.jsd_beta)
-    problem = engine.with_teacher(batch.problem, teacher_problem(batch), options.loss_type, jsd_beta, apart)
+class DistillationConfig(LossConfig):
+    """A policy loss with a teacher, whose objective is the cross-entropy."""
 
-    def predict(chunk: slice, _: Stats) -> Stats:
-        each = weights()[chunk]
-        if apart:
-            return Stats(torch.zeros_like(each), divergence=each, untempered_logps=-coef * each)
-        return Stats(-coef * each, divergence=each)
+    scores_whole_head = False
 
-    others = frozenset({"divergence", "untempered_logps"})
-    stats = batch.run(problem, GradPrediction(predict=predict, other_grads=others, warning=warning))
-    assert stats.divergence is not None and stats.entropy is not None and stats.teacher_entropy is not None
-    untempered = stats.logps if stats.untempered_logps is None else stats.untempered_logps
-    metrics = {"entropy": stats.entropy.detach(), "teacher_entropy": stats.teacher_entropy}
-    return Distilled(stats.divergence, stats.logps, -untempered if config.has_cross_entropy else None, metrics)
+    def __init__(self, loss_type: str, options: Mapping[str, Any]) -> None:
+        check_choice("loss_type", loss_type, DIVERGENCES)
+        for name in options:
+            if name not in OPTIONS:
+                raise ValueError(f'DistillationLoss has no option "{name}"; it takes {", ".join(OPTIONS)}.')
+        objective = Objective(
+            loss_type, _HardLoss, "token_mean", built_in=True, takes_advantages=False, needs_advantage=False
+        )
+        super().__init__(objective, {**options, "distillation": loss_type})
+        if (self.engine.top_k or 0) > 0 or (self.engine.top_p or 1) < 1:
+            raise ValueError(
+                "DistillationLoss does not truncate the student's softmax, so it takes no top_k or top_p. For the "
+                "teacher's top K, pass teacher_ids and teacher_logps to the call."
+            )
+        self.loss_type, self.options = loss_type, options
+        self.has_policy_term = bool(options.get("cross_entropy_coef"))
+        self.has_two_softmaxes = self.has_policy_term and bool(self.general.temperature != 1)
 
-
-def _top_k(config: DistillationConfig, batch: Batch, weights: Callable[[], Tensor], warning: WarnOnce) -> Distilled:
-    options, problem = config.divergence, batch.problem
-    coef, logp = options.cross_entropy_coef, teacher_logps(batch, options.tail != "renormalize")
-    inputs, spec = problem
-    padding, untempered = logp.isneginf(), None
-    if config.has_two_softmaxes:
-        # Another softmax, and so a pass of its own.
-        inputs = inputs._replace(logit_multiplier=inputs.logit_multiplier * options.temperature, score_ids=None)
-        problem, second = engine.sharing_budget(problem, Problem(inputs, replace(spec, score_size=0)))
-        expected = GradPrediction(predict=lambda chunk, _: Stats(-weights()[chunk]), warning=warning)
-        untempered = batch.run(second, expected).logps
-
-    def evaluate(rows: slice, stats: Stats) -> tuple[Tensor, Tensor, Tensor]:
-        assert stats.score_logps is not None
-        logq = stats.score_logps.detach().double().masked_fill(padding[rows], -torch.inf)
-        values, derivatives = options.of_top_k(logq, logp[rows])
-        return values.to(spec.sum_dtype), derivatives.to(spec.sum_dtype), logq
-
-    def predict(chunk: slice, stats: Stats) -> Stats:
-        each = weights()[chunk]
-        return Stats(each * (-coef if untempered is None else 0), score_logps=each[:, None] * evaluate(chunk, stats)[1])
-
-    prediction = GradPrediction(predict=predict, other_grads=frozenset({"score_logps"}), warning=warning)
-    stats = batch.run(problem, prediction)
-    assert stats.entropy is not None
-    values, derivatives, logq = evaluate(slice(None), stats)
-    masses = {"student_mass": logq, "teacher_mass": logp}
-    metrics = {
-        "entropy": stats.entropy.detach(),
-        **{name: x.exp().sum(1).to(values.dtype) for name, x in masses.items()},
-    }
-    cross_entropy = -(stats.logps if untempered is None else untempered) if config.has_cross_entropy else None
-    values = batch.layout.sequences.weighted(values)
-    return Distilled(
-        _WithDerivatives.apply(stats.score_logps, values, derivatives), stats.logps, cross_entropy, metrics
-    )
+    def values(self) -> dict[str, Any]:
+        return {name: value for name, value in super().values().items() if name in ("loss_type", *OPTIONS)}
 
 
-class _WithDerivatives(torch.autograd.Function):
-    """`values` as a function of `inputs`. Its gradient is one product, so it is a multiple of what was predicted."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, values: Tensor, derivatives: Tensor) -> Tensor:
-        ctx.save_for_backward(derivatives)
-        return values.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
-        # A token that the caller gives no weight may have an infinite divergence.
-        weights = grad_output[:, None]
-        return (weights * ctx.saved_tensors[0]).masked_fill_(weights == 0, 0), None, None
+OPTIONS = tuple(DistillationKeywords.__annotations__)

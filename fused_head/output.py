@@ -27,15 +27,17 @@ class TokenStats:
 
 @dataclass
 class LossOutput:
-    """`logps` and `entropy` are differentiable, in the shape of `token_ids`, and 0 where masked.
+    """`logps`, `entropy` and `divergence` are differentiable, in the shape of `token_ids`, and 0 where masked.
 
-    `entropy` is None when neither the metrics nor the loss asks for it. `metrics` holds 0-d tensors.
+    `entropy` is None when neither the metrics nor the loss asks for it, and `divergence` without a teacher.
+    `metrics` holds 0-d tensors.
     """
 
     loss: Tensor
     logps: Tensor
     entropy: Tensor | None
     metrics: dict[str, Tensor]
+    divergence: Tensor | None = None
 
 
 @dataclass

@@ -9,16 +9,17 @@ from torch import Tensor
 
 from . import migration
 from .engine import Stats
-from .inputs import Arguments, Batch, Boundaries, HeadLike, Layout
+from .inputs import Arguments, Batch, Boundaries, HeadLike
+from .loss_module import LossModule, loss_by_key
+from .losses.batch_loss import BatchLoss
 from .losses.config import LossConfig
-from .losses.evaluation import BatchLoss, evaluate
+from .losses.evaluation import evaluate
 from .losses.metrics import metrics_of
 from .losses.registry import Objective, built_in_options, find
-from .losses.terms import Denominators
 from .losses.user_objectives import ExtraShapes, counts_masked_rows, describe_extras
-from .options import EngineKeywords, LossModule, NormalizerKeywords, loss_by_key
+from .options import Divergence, LossKeywords
 from .output import LossOutput
-from .step import LogicalStep, denominators_for, micro_batch_denominator
+from .step import LogicalStep
 from .utils.tracing import untraceable
 
 LossType = Literal[
@@ -27,10 +28,9 @@ LossType = Literal[
 ]  # fmt: skip
 
 
-class PolicyKeywords(EngineKeywords, NormalizerKeywords, total=False):
+class PolicyKeywords(LossKeywords, total=False):
     """The options of `PolicyLoss`, whose docstring explains them."""
 
-    temperature: float
     importance_sampling_level: Literal["token", "sequence"]
     metrics: Literal["auto", "basic", "none"]
     pipeline_parallel: int
@@ -45,6 +45,8 @@ class PolicyKeywords(EngineKeywords, NormalizerKeywords, total=False):
     force_on_policy_tis: bool
     truncated_importance_sampling_ratio: float | None
     truncated_importance_sampling_ratio_min: float | None
+    distillation: Divergence | None
+    distillation_coef: float
     epsilon_low: float
     epsilon_high: float | None
     delta: float | None
@@ -108,6 +110,8 @@ class PolicyLoss(LossModule):
         rollout_correction=None: weighs by exp(old - gen), as "token_truncate", "token_mask", "sequence_truncate" or
             "sequence_mask", between truncated_importance_sampling_ratio_min and truncated_importance_sampling_ratio.
         force_on_policy_tis=False: "token_truncate" with the current log-probs as the old ones.
+        distillation=None: adds the "forward_kl", "reverse_kl" or "jsd" from the call's teacher, times
+            distillation_coef=1. jsd_beta, tail and vocab_size are as in `DistillationLoss`.
         metrics="auto": "basic" or "none". "auto" is "basic" unless pipeline_parallel is above 1.
         temperature=1: divides the logits.
         top_k=None, top_p=None: truncate the softmax as the sampler did.
@@ -118,11 +122,11 @@ class PolicyLoss(LossModule):
     """
 
     _advice = (
-        "This happens when out.logps or out.entropy is differentiated beside out.loss, or when an objective needs more "
-        "than it declares. Put the whole loss in an @objective with the right needs and entropy_gradient."
+        "This happens when out.logps, out.entropy or out.divergence is differentiated beside out.loss, or when an "
+        "objective needs more than it declares. Put the whole loss in an @objective with the right needs and "
+        "entropy_gradient."
     )
     _config_class: ClassVar[type[LossConfig]] = LossConfig
-    _config: LossConfig
 
     @overload
     def __init__(self, loss_type: LossType = "grpo", **options: Unpack[PolicyKeywords]) -> None: ...
@@ -153,6 +157,10 @@ class PolicyLoss(LossModule):
         score_ids: Tensor | None = None,
         gen_score_logps: Tensor | None = None,
         loop_weights: Tensor | None = None,
+        teacher_hidden: Tensor | None = None,
+        teacher_head: HeadLike | None = None,
+        teacher_ids: Tensor | None = None,
+        teacher_logps: Tensor | None = None,
         step: LogicalStep | None = None,
         extras: Mapping[str, Any] | None = None,
     ) -> LossOutput:
@@ -162,7 +170,8 @@ class PolicyLoss(LossModule):
             ref_logps=ref_logps, gen_logps=gen_logps, rollout_weights=rollout_weights, cu_seqlens=cu_seqlens,
             segment_ids=segment_ids, sequence_group=sequence_group, support_ids=support_ids, score_ids=score_ids,
             gen_score_logps=gen_score_logps, loop_weights=loop_weights, extras=extras or None,
-            temperature=temperature,
+            temperature=temperature, teacher_hidden=teacher_hidden, teacher_head=teacher_head, teacher_ids=teacher_ids,
+            teacher_logps=teacher_logps,
         )  # fmt: skip
         return self._run(arguments, step)
 
@@ -182,48 +191,14 @@ class PolicyLoss(LossModule):
     def _options_of_other_types(self) -> Collection[str]:
         return built_in_options()
 
-    def _compute(self, config: LossConfig, arguments: Arguments, step: LogicalStep | None) -> Any:
-        """1. Check the call and flatten it. 2. Run the engine, with a prediction of the gradient. 3. Take the loss."""
-        config.check_arguments(arguments)
-        batch = Batch(
-            arguments,
-            config.engine,
-            temperature=config.general.temperature,
-            looped=config.objective.takes_loops,
-            skip_zero_advantages=config.skips_zero_advantages,
-            fractional_mask=config.fractional_mask,
-            outputs=config.outputs,
-        )
-        denominators = self._denominators(config, batch.layout, step)
-        is_local = config.objective.local and step is not None and config.normalizer.normalizer == "token_mean"
-        token_count = micro_batch_denominator(batch.layout, step) if is_local and step else denominators.tokens
-        if batch.fixed:
-            self._check_traceable(config, batch)
-        loss = BatchLoss(config, batch, denominators, token_count)
-        stats = batch.run(
-            batch.problem,
-            loss.prediction(self._warning),
-            full_logps=arguments.ref_logps is not None and (config.has_kl or config.basic_metrics),
-            full_logps_grad=config.has_kl,
-        )
-        return self._output(loss, stats)
-
-    def _denominators(self, config: LossConfig, layout: Layout, step: LogicalStep | None) -> Denominators:
-        needs_sequences = config.sums_sequences or config.normalizer.needs_sequences
-        if needs_sequences and not layout.has_sequences:
-            raise ValueError(
-                f"{config.name}, with these options, depends on where sequences end, but hidden is a packed (N, H); "
-                "pass cu_seqlens or segment_ids."
-            )
-        return denominators_for(layout, step, needs_sequences)
-
     def _output(self, loss: BatchLoss, stats: Stats) -> Any:
         config, layout = loss.config, loss.batch.layout
         evaluation = evaluate(config, loss.inputs, stats)
-        metrics = metrics_of(config, loss.inputs, layout.sequences, evaluation)
+        metrics, tokens = metrics_of(config, loss.inputs, layout.sequences, evaluation), evaluation.tokens
         with_entropy = config.basic_metrics or config.entropy_gradient or config.selects_by_entropy
-        entropy = layout.unflatten(evaluation.tokens.entropy) if with_entropy else None
-        return LossOutput(evaluation.loss, layout.unflatten(evaluation.tokens.logps), entropy, metrics)
+        entropy = layout.unflatten(tokens.entropy) if with_entropy else None
+        divergence = layout.unflatten(tokens.divergence) if config.teacher.distillation else None
+        return LossOutput(evaluation.loss, layout.unflatten(tokens.logps), entropy, metrics, divergence)
 
     def _check_traceable(self, config: LossConfig, batch: Batch) -> None:
         """With fixed shapes the masked positions are rows too, so no token's loss may depend on the whole batch."""

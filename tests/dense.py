@@ -65,10 +65,15 @@ def divergence(kind, logq, logp, jsd_beta=0.5):
     return jsd_beta * kl(logp, mixture) + (1 - jsd_beta) * kl(logq, mixture)
 
 
-def top_k_outcomes(logps, tail):
+def top_k_outcomes(logq, ids, teacher_logps, tail):
+    """The student's and the teacher's log-probs of the same outcomes, from the student's over its vocabulary."""
+    picked = (ids[..., None] == torch.arange(logq.shape[-1], device=ids.device)).any(-2)
+    rest = logq.masked_fill(picked, -math.inf).logsumexp(-1, keepdim=True)
+    logq, logp = (each.masked_fill(ids < 0, -math.inf) for each in (logq.gather(-1, ids.clamp(min=0)), teacher_logps))
     if tail == "bucket":
-        return torch.cat([logps, (-logps.logsumexp(-1, keepdim=True).clamp(max=-1e-7).expm1()).log()], -1)
-    return logps.log_softmax(-1) if tail == "renormalize" else logps
+        teacher_rest = (-logp.double().logsumexp(-1, keepdim=True).clamp(max=-1e-7).expm1()).log()
+        return torch.cat([logq, rest], -1), torch.cat([logp, teacher_rest.to(logp.dtype)], -1)
+    return (logq.log_softmax(-1), logp.log_softmax(-1)) if tail == "renormalize" else (logq, logp)
 
 
 def exp(log_ratio):

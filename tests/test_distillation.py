@@ -52,24 +52,26 @@ def ours(case, given, kind, weights=None, scale=0.7, **options):
     return results(loss, leaves, loss=out.loss, divergence=out.divergence, logps=out.logps)
 
 
-def oracle(case, given, kind, dtype, weights=None, scale=0.7, temperature=1.0, jsd_beta=0.5, tail="bucket", **options):
-    leaves = case.leaves(dtype)
-    logits = case.but(temperature=temperature).logits(leaves)
-    logq = logits.log_softmax(-1)
+def dense_divergence(logits, given, kind, dtype, temperature=1.0, jsd_beta=0.5, tail="bucket", vocab_size=None):
+    logq = logits[..., :vocab_size].log_softmax(-1)
     if "teacher_ids" in given:
-        ids = given["teacher_ids"]
-        sides = logq.gather(-1, ids.clamp(min=0)), given["teacher_logps"].to(logq.dtype)
-        logq, logp = (dense.top_k_outcomes(each.masked_fill(ids < 0, -torch.inf), tail) for each in sides)
+        ids = given["teacher_ids"].masked_fill(given["teacher_logps"].isneginf(), -1)
+        logq, logp = dense.top_k_outcomes(logq, ids, given["teacher_logps"].to(logq.dtype), tail)
     else:
         head = given["teacher_head"]
         tensors = (
             None if each is None else each.to(dtype) for each in (given["teacher_hidden"], head.weight, head.bias)
         )
-        logp = dense.logits_of(*tensors, head.logit_scale, head.softcap, temperature).log_softmax(-1)
-    divergence, logps = (
-        dense.divergence(kind, logq, logp, jsd_beta) * case.mask,
-        dense.stats(logits, case.ids, case.mask)[0],
-    )
+        logp = dense.logits_of(*tensors, head.logit_scale, head.softcap, temperature)[..., :vocab_size].log_softmax(-1)
+    return dense.divergence(kind, logq, logp, jsd_beta)
+
+
+def oracle(case, given, kind, dtype, weights=None, scale=0.7, temperature=1.0, **options):
+    leaves = case.leaves(dtype)
+    logits = case.but(temperature=temperature).logits(leaves)[..., : options.get("vocab_size")]
+    own = {name: options[name] for name in ("jsd_beta", "tail", "vocab_size") if name in options}
+    divergence = dense_divergence(logits, given, kind, dtype, temperature, **own) * case.mask
+    logps = dense.stats(logits, case.ids, case.mask)[0]
     each = divergence - options.get("cross_entropy_coef", 0) * dense.stats(logits * temperature, case.ids, case.mask)[0]
     by_sequence = options.get("normalizer") == "sequence_mean"
     loss = (each.sum(1) / case.mask.sum(1)).mean() if by_sequence else each.sum() / case.mask.sum()
@@ -144,6 +146,44 @@ def test_a_student_that_is_far_surer_than_its_teacher(backend):
         oracle(case, top(teacher), "forward_kl", torch.float64),
     )
     assert all(relative_error(found[name], exact[name]) < 2**-7 for name in found)
+
+
+@pytest.mark.parametrize("lead", [15, 22, 60])
+@pytest.mark.parametrize("options", [{}, dict(chunk_size=3), dict(grad_samples=300)], ids=str)
+def test_an_overconfident_student_gets_the_gradient_of_its_tail(backend, lead, options):
+    """It has next to no mass outside the teacher's top K, and one target lies there."""
+    case, teacher = pair(torch.bfloat16, spread=1.0, bias=True)
+    favourite = torch.arange(300, device=DEVICE) == 5
+    case, teacher = case.but(bias=case.bias + lead * favourite), teacher.but(bias=teacher.bias + 8 * favourite)
+    case = case.but(ids=torch.tensor([[77, 5, 5, 5]] * 2, device=DEVICE), mask=case.mask | True)
+    found = ours(case, top(teacher), "forward_kl", backend=backend, **options)
+    exact = oracle(case, top(teacher), "forward_kl", torch.float64)
+    outside = exact["d_bias"].masked_fill(favourite, 0)
+    assert all(relative_error(found[name], exact[name]) < 2**-7 for name in found) and outside.sum() < -0.05
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_top_k_that_is_the_whole_vocabulary(backend, kind):
+    case, teacher = pair(vocabulary=20)
+    logps, ids = teacher.logits().detach().float().log_softmax(-1).sort()
+    found = ours(case, dict(teacher_ids=ids, teacher_logps=logps), kind, backend=backend)
+    assert_matches(found, partial(oracle, case, whole(teacher), kind), torch.float32)
+
+
+@pytest.mark.parametrize("jsd_beta", [1e-8, 1 - 1e-8])
+@pytest.mark.parametrize("form", [whole, top])
+def test_a_jsd_beta_near_0_or_1(backend, form, jsd_beta):
+    case, teacher = pair(torch.bfloat16, gap=4)
+    found = ours(case, form(teacher), "jsd", jsd_beta=jsd_beta, backend=backend)
+    exact = oracle(case, form(teacher), "jsd", torch.float64, jsd_beta=jsd_beta)
+    assert all(relative_error(found[name], exact[name]) < (2**-7 if "d_" in name else 1e-4) for name in found)
+
+
+def test_vocab_size_cuts_both_heads_with_their_biases_scales_and_caps(backend):
+    case, teacher = pair(torch.bfloat16, bias=True, logit_scale=1.5)
+    case = case.but(ids=case.ids % 280, weight=case.weight[:290], bias=case.bias[:290])
+    teacher = teacher.but(transform=dict(logit_scale=0.125, softcap=5.0))
+    check(case, whole(teacher), "reverse_kl", vocab_size=280, cross_entropy_coef=0.1, chunk_size=4, backend=backend)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -348,8 +388,8 @@ def test_an_option_that_cannot_take_effect_is_refused(options, message):
         (lambda _: {}, "has none of them"),
         (lambda t: whole(t) | top(t), "either as teacher_hidden"),
         (lambda t: dict(teacher_ids=top(t)["teacher_ids"]), "the call has teacher_ids"),
-        (lambda t: whole(t.but(weight=t.weight[:290])), r"of 300, and teacher_head of 290.*weight\[:290\]"),
-        (lambda t: whole(t.but(hidden=t.hidden[:, 1:])), "teacher_hidden and teacher_head: hidden has shape"),
+        (lambda t: whole(t.but(weight=t.weight[:290])), r"of 300, and teacher_head of 290.*vocab_size=290"),
+        (lambda t: whole(t.but(hidden=t.hidden[:, 1:])), "teacher_hidden has shape.*align the two at the completion"),
         (lambda t: whole(t.but(hidden=t.hidden.double())), "Only one of"),
         (lambda t: top(t) | dict(teacher_ids=top(t)["teacher_ids"] * 0), "repeats an id"),
         (lambda t: top(t) | dict(teacher_ids=top(t)["teacher_ids"] + 300), "teacher_ids must hold ids"),

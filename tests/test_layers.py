@@ -9,7 +9,17 @@ import fused_head
 
 from .test_docs import ROOT
 
-API = {"policy_loss", "cross_entropy", "distillation_loss", "stats", "step", "output", "migration", "options"}
+API = {
+    "policy_loss",
+    "cross_entropy",
+    "distillation_loss",
+    "stats",
+    "step",
+    "output",
+    "migration",
+    "options",
+    "loss_module",
+}
 # What each part may import besides itself. The longest name that matches a module counts.
 MAY_IMPORT = {
     "utils": set(),

@@ -25,7 +25,8 @@ SIGNATURES = {
     PolicyLoss: "loss_type='grpo', **options",
     PolicyLoss.forward: "self, hidden, head, token_ids, *, advantages=None, mask=None, old_logps=None, ref_logps=None, "
     "gen_logps=None, rollout_weights=None, cu_seqlens=None, segment_ids=None, sequence_group=None, temperature=None, "
-    "support_ids=None, score_ids=None, gen_score_logps=None, loop_weights=None, step=None, extras=None",
+    "support_ids=None, score_ids=None, gen_score_logps=None, loop_weights=None, teacher_hidden=None, "
+    "teacher_head=None, teacher_ids=None, teacher_logps=None, step=None, extras=None",
     token_stats: "hidden, head, token_ids, *, mask=None, cu_seqlens=None, segment_ids=None, support_ids=None, "
     f"score_ids=None, entropy=True, full_logps=False, top_logps=None, logsumexp=False, is_top1=False, "
     f"log_sum_sq_probs=False, {ENGINE}",
@@ -48,7 +49,7 @@ SIGNATURES = {
     detach: "model",
 }
 FIELDS = {
-    LossOutput: "loss logps entropy metrics",
+    LossOutput: "loss logps entropy metrics divergence",
     TokenStats: "logps entropy full_logps score_logps top_ids top_logps logsumexp is_top1 log_sum_sq_probs",
     DistillationOutput: "loss divergence logps metrics",
     Tokens: "logps entropy log_ratio ratio extras",
@@ -79,6 +80,7 @@ SHARED_OPTIONS = {
     "selection": "top_entropy_quantile=1.0, off_policy_mask_threshold=None",
     "correction": "rollout_correction=None, force_on_policy_tis=False, truncated_importance_sampling_ratio=None, "
     "truncated_importance_sampling_ratio_min=None",
+    "teacher": "distillation=None, distillation_coef=1.0, jsd_beta=0.5, tail='bucket', vocab_size=None",
 }
 
 

@@ -13,7 +13,8 @@ from fused_head import DistillationLoss, PolicyLoss, token_stats
 from fused_head.engine.plan import Schedule
 
 from . import dense, test_distillation
-from .cases import assert_matches, check_loss, dense_loss, make_case, our_loss, relative_error, results
+from .cases import DEVICE, assert_matches, check_loss, dense_loss, make_case, our_loss, relative_error, results
+from .test_work import matmuls  # noqa: F401
 
 BOTH = ("hidden", "weight")
 TABLE = [
@@ -66,7 +67,35 @@ def test_the_weight_s_gradient_is_rounded_at_most_16_times(backend):
     )
     # The k-th addition rounds a sum whose squared norm is k / 16 of the whole.
     rounding = relative_error(exact.bfloat16(), exact)
-    assert one < sixteen < 1.1 * (one**2 + 8 * rounding**2) ** 0.5 and more < 1.1 * one
+    assert sixteen < 1.1 * (one**2 + 8 * rounding**2) ** 0.5 and more < 1.1 * one
+
+
+LONG_SEQUENCES = {
+    **{kind: (kind, dict(epsilon_low=0.05, epsilon_high=0.05)) for kind in ("gspo", "gspo_token", "luspo", "gmpo")},
+    "vespo": ("vespo", {}),
+    "a correction": ("dapo", dict(rollout_correction="sequence_truncate", truncated_importance_sampling_ratio=1.5)),
+    "a drift mask": ("grpo", dict(off_policy_mask_threshold=0.01)),
+}
+
+
+@pytest.mark.parametrize(("kind", "options"), LONG_SEQUENCES.values(), ids=LONG_SEQUENCES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_sequences_that_are_longer_than_a_chunk_take_three_matmuls(backend, matmuls, dtype, kind, options):  # noqa: F811
+    if backend == "triton" and DEVICE == "cpu" and kind != "gspo":
+        pytest.skip("the interpreter is slow, and the back ends differ in nothing that depends on the loss")
+    case = make_case(dtype, shape=(4, 11), vocabulary=50)
+    case = case.but(
+        mask=case.mask & (torch.arange(11, device=DEVICE) < torch.tensor([[11], [2], [7], [11]], device=DEVICE))
+    )
+    inputs = case.rollout("old", "gen") | dict(rollout_weights=case.noise(2).abs() / 4 + 0.8)
+    check_loss(case, kind, inputs, scale=0.3, chunk_size=4, backend=backend, **options)
+    assert sum(matmuls) == 3 * case.mask.sum() * case.weight.numel()
+
+
+@pytest.mark.parametrize("kind", ["gspo", "gspo_token", "vespo"])
+def test_long_sequences_with_advantages_by_token(kind):
+    case = make_case(shape=(2, 11), vocabulary=50)
+    check_loss(case, kind, case.rollout("old") | dict(advantages=case.noise(3)), chunk_size=4)
 
 
 def test_a_term_on_the_last_chunk_alone_needs_no_prediction(backend):

@@ -1,5 +1,6 @@
 """The work on one chunk, whatever outputs the call has. The schedules put these steps in order."""
 
+import torch
 from torch import Tensor
 
 from . import divergence
@@ -34,8 +35,37 @@ def forward_chunk(
 
 
 def chunk_gradient(backend: Backend, chunk: Chunk, grad_outputs: Stats) -> LogitsGrad:
-    if backend.spec.teacher:
+    if not backend.spec.teacher:
+        return _softmax_gradient(backend, chunk, grad_outputs)
+    if divergence.covers(backend.spec, grad_outputs):
         return divergence.gradient(backend, chunk, grad_outputs)
+    # Either part may overwrite the logits.
+    copy = Chunk(chunk.rows, chunk.stats, chunk.stored._replace(values=chunk.stored.values.clone()))
+    own = _softmax_gradient(backend, copy, grad_outputs)
+    return divergence.gradient(backend, chunk, _only_divergence(grad_outputs)).plus(own)
+
+
+def gradient_by_vocab(backend: Backend, stats: RowStats, grad_outputs: Stats) -> tuple[Tensor, VocabChunkGrad]:
+    """All rows' untruncated gradient: its row scales, and a way to form its matrix in chunks of the vocabulary."""
+    if not backend.spec.teacher:
+        return _softmax_gradient_by_vocab(backend, stats, grad_outputs)
+    if divergence.covers(backend.spec, grad_outputs):
+        return divergence.gradient_by_vocab(backend, stats, grad_outputs)
+    row_scale, matrix_of = divergence.gradient_by_vocab(backend, stats, _only_divergence(grad_outputs))
+    own_scale, own_matrix_of = _softmax_gradient_by_vocab(backend, stats, grad_outputs)
+
+    def matrix(columns: slice, buffer: Tensor) -> Tensor:
+        own = LogitsGrad(own_matrix_of(columns, torch.empty_like(buffer)), own_scale)
+        return LogitsGrad(matrix_of(columns, buffer), row_scale).plus(own).matrix
+
+    return row_scale + own_scale, matrix
+
+
+def _only_divergence(grad_outputs: Stats) -> Stats:
+    return Stats(torch.zeros_like(grad_outputs.logps), divergence=grad_outputs.divergence)
+
+
+def _softmax_gradient(backend: Backend, chunk: Chunk, grad_outputs: Stats) -> LogitsGrad:
     exact = exact_entries(backend.spec, chunk.rows, chunk.stats, grad_outputs)
     if exact is None:
         return backend.differentiate(chunk, grad_outputs)
@@ -44,10 +74,7 @@ def chunk_gradient(backend: Backend, chunk: Chunk, grad_outputs: Stats) -> Logit
     return grad
 
 
-def gradient_by_vocab(backend: Backend, stats: RowStats, grad_outputs: Stats) -> tuple[Tensor, VocabChunkGrad]:
-    """All rows' untruncated gradient: its row scales, and a way to form its matrix in chunks of the vocabulary."""
-    if backend.spec.teacher:
-        return divergence.gradient_by_vocab(backend, stats, grad_outputs)
+def _softmax_gradient_by_vocab(backend: Backend, stats: RowStats, grad_outputs: Stats) -> tuple[Tensor, VocabChunkGrad]:
     exact = exact_entries(backend.spec, backend.rows, stats, grad_outputs)
     if exact is None:
         return backend.gradient_by_vocab(stats, grad_outputs)

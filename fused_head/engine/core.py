@@ -67,7 +67,7 @@ def _over_vocabulary(problem: Problem, prediction: GradPrediction) -> Stats:
 
 def _logged_plan(spec: Spec, prediction: GradPrediction) -> Plan:
     plan = plan_call(spec, prediction)
-    logger.debug("%s, because %s", plan.schedule.name, plan.reason, extra={"plan": plan, "prediction": prediction})
+    logger.debug("%s, because %s", plan.schedule.name, plan.reason)
     return plan
 
 

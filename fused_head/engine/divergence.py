@@ -8,9 +8,15 @@ and the gradient. The others need a pass for the sums first.
 import torch
 from torch import Tensor
 
-from .backends import Backend, Chunk, LogitsGrad, LogitsPair, Stored, VocabChunkGrad
+from .backends import Backend, Chunk, LogitsGrad, LogitsPair, VocabChunkGrad
 from .problem import Inputs, Spec
 from .stats import Divergence, DivergenceCoefficients, DivergenceRow, DivergenceSums, RowStats, Softmax, Stats, TileSums
+
+
+def covers(spec: Spec, grad_outputs: Stats) -> bool:
+    """Whether the divergence's own pass can form the whole gradient."""
+    others = grad_outputs.others - {"divergence", "untempered_logps", "logsumexp"}
+    return not spec.truncation and others <= (set() if spec.has_capped_mean else {"mean_logits"})
 
 
 def add_teacher(backend: Backend, chunk: Chunk, gradient_follows: bool) -> None:
@@ -18,7 +24,7 @@ def add_teacher(backend: Backend, chunk: Chunk, gradient_follows: bool) -> None:
     assert chunk.rows.teacher is not None
     teacher = backend.teacher.forward(chunk.rows.teacher, buffer=None)
     chunk.stats = chunk.stats._replace(teacher=teacher.stats.softmax)
-    chunk.stored, chunk.tile_sums = Stored(chunk.stored.values, teacher_logits=teacher.stored.values), None
+    chunk.stored, chunk.tile_sums = chunk.stored._replace(maxima=None, teacher_logits=teacher.stored.values), None
     one_pass = gradient_follows and spec.divergence == "forward_kl" and "untempered_logps" not in spec.outputs
     if not one_pass:
         sums, _ = backend.divergence(_pair(backend, chunk), None, with_sums=True)
@@ -92,11 +98,11 @@ def _add_sums(spec: Spec, chunk: Chunk, table: Tensor) -> None:
 
 def _coefficients(spec: Spec, rows: Inputs, sums: Divergence | None, grad_outputs: Stats) -> tuple[Tensor, Tensor]:
     """A row for each field of `DivergenceCoefficients`, and the row scales of the matrix that they give."""
-    assert grad_outputs.others <= {"divergence", "untempered_logps"}
     zeros, multiplier = torch.zeros_like(grad_outputs.logps), rows.logit_multiplier
     factors = DivergenceCoefficients(
         divergence=zeros if grad_outputs.divergence is None else grad_outputs.divergence,
         logps=grad_outputs.logps,
+        logsumexp=zeros if grad_outputs.logsumexp is None else grad_outputs.logsumexp,
         untempered=zeros,
         rest=sums.rest if sums else zeros,
         untempered_rest=zeros,
@@ -109,11 +115,14 @@ def _coefficients(spec: Spec, rows: Inputs, sums: Divergence | None, grad_output
     if spec.matrix_dtype == torch.float16:
         # No entry exceeds this size, so the entries fill float16's range, whatever the loss scale.
         size = factors.divergence.abs() * 2 * _largest_derivative(spec, rows, sums)
-        size = size + factors.logps.abs() + factors.untempered.abs() * (1 + factors.untempered_rest)
-        size = (size / 2**15).clamp(min=torch.finfo(size.dtype).tiny)
-        factors = factors._replace(
-            divergence=factors.divergence / size, logps=factors.logps / size, untempered=factors.untempered / size
+        size = (
+            size
+            + factors.logps.abs()
+            + factors.logsumexp.abs()
+            + factors.untempered.abs() * (1 + factors.untempered_rest)
         )
+        size = (size / 2**15).clamp(min=torch.finfo(size.dtype).tiny)
+        factors = factors._replace(**{name: getattr(factors, name) / size for name in factors._fields[:4]})
         row_scale = row_scale * size
     return torch.stack(factors), row_scale
 

@@ -1,7 +1,7 @@
 """The map from hidden states to logits."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
 import torch.distributed as dist
@@ -42,6 +42,20 @@ class Head:
             check_number("softcap", self.softcap, above=0)
         if self.group is not None and not isinstance(self.group, dist.ProcessGroup):
             raise TypeError(f"group must be a process group, but is {self.group!r}; for a mesh, pass mesh.get_group().")
+
+    def split(self, vocab_size: int | None) -> tuple["Head", "Head | None"]:
+        """The first `vocab_size` rows, and any after those."""
+        rows = self.weight.shape[0]
+        if vocab_size is not None and self.group is not None:
+            raise ValueError("vocab_size cannot cut a sharded head; cut each rank's weight and bias, and leave it out.")
+        if vocab_size is None or vocab_size == rows:
+            return self, None
+        if vocab_size > rows:
+            raise ValueError(f"vocab_size={vocab_size}, but the head has only {rows:,} rows; pass at most that.")
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        parts = {name: tensor.split([vocab_size, rows - vocab_size]) for name, tensor in tensors.items()}
+        first, rest = (replace(self, **{name: pair[side] for name, pair in parts.items()}) for side in (0, 1))
+        return first, rest
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

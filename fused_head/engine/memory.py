@@ -119,9 +119,10 @@ def _held(spec: Spec) -> int:
 def _chunk(spec: Spec, store: Store, rows: int, columns: int, kept: bool = True) -> int:
     """The work on that many logits of each head, with or without keeping them for the gradient."""
     if spec.teacher:
-        # The kernel's gradient takes the place of the student's logits.
+        # The kernel's gradient takes the place of the student's logits. That of other terms needs room of its own.
         student = _logits(spec, store, rows, columns, kept=kept and not spec.tiling)
-        return student + _logits(spec.teacher, store, rows, columns, kept=False)
+        other_terms = _logits(spec, store, rows, columns, kept) * ("entropy" in spec.outputs and kept)
+        return student + other_terms + _logits(spec.teacher, store, rows, columns, kept=False) + _picking(spec, rows)
     return _logits(spec, store, rows, columns, kept) + rows * spec.top_size * BYTES_PER_TOP_ID + _picking(spec, rows)
 
 

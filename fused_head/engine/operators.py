@@ -219,10 +219,10 @@ def _(*arguments: Any) -> list[Tensor]:
 
 def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     _, _, _, constants, *ctx.description = inputs
-    ctx.num_constants, has_teacher = len(constants), len(constants) > NUM_INPUTS
+    ctx.num_constants, (_, _, words, _) = len(constants), ctx.description
     ctx.set_materialize_grads(False)
-    # Beside a teacher the entropy has no gradient.
-    entropy = [Stats(*output[:NUM_OUTPUTS]).entropy] if has_teacher else []
+    is_constant = len(constants) > NUM_INPUTS and "entropy" not in words.split()
+    entropy = [Stats(*output[:NUM_OUTPUTS]).entropy] if is_constant else []
     ctx.mark_non_differentiable(*output[NUM_DIFFERENTIABLE:], *entropy)
     ctx.save_for_backward(*constants, *output[NUM_OUTPUTS:])
 

@@ -36,12 +36,12 @@ class WarnOnce:
 class GradPrediction:
     """Lets the forward pass accumulate gradients. A wrong prediction costs time, never a wrong result.
 
-    predict: from a chunk and its statistics to their gradients, up to one factor for the whole call. The statistics
-        may lack the divergence.
+    predict: from a chunk and its statistics to their gradients, up to one factor for the whole call.
     predict_unscaled: the same for a part of one sequence, up to one factor for that sequence. With it, a chunk may end
         inside a sequence that `predict` needs whole.
     cuts: the sorted rows, from 0 to n, at which what `predict` gets may end; None for anywhere.
     other_grads: the outputs besides the log-probs that may have a gradient.
+    reads_divergence: whether `predict` must be given the divergence, which may take one more pass over the chunk.
     zero_grad_rows: how many rows, at the end, will have no gradient at all. It needs `predict`.
     warning: what is given when the prediction fails.
     """
@@ -50,6 +50,7 @@ class GradPrediction:
     predict_unscaled: Callable[[slice, Stats], Stats] | None = None
     cuts: Sequence[int] | None = None
     other_grads: frozenset[str] = frozenset()
+    reads_divergence: bool = False
     zero_grad_rows: int = 0
     warning: WarnOnce | None = None
 
@@ -97,9 +98,12 @@ class Comparison:
     def __init__(self, predicted: Stats, arrived: Stats, unchecked: slice) -> None:
         count, limits = len(arrived.logps), torch.finfo(arrived.logps.dtype)
         expected_columns, actual_columns = [], []
-        for expected, actual in zip(predicted, arrived, strict=True):
+        self._unbounded: list[int] = []
+        for name, expected, actual in zip(Stats._fields, predicted, arrived, strict=True):
             if (example := actual if expected is None else expected) is None:
                 continue
+            if name in ("entropy", "divergence"):
+                self._unbounded.append(sum(columns.numel() // count for columns in actual_columns))
             zeros = example.new_zeros(count, *example.shape[1:])
             expected_columns.append(zeros if expected is None else torch.cat([expected, zeros[len(expected) :]]))
             actual_columns.append(zeros if actual is None else actual)
@@ -115,16 +119,18 @@ class Comparison:
         """Whether each gradient that arrived is within the tolerance of `factor` times its prediction."""
         return (self._excess <= 0).all()
 
-    def excess_is_negligible(self, norms: Tensor) -> Tensor:
-        """Whether all that lies beyond the tolerance, added up, is within it of the L2 norm of the whole gradient.
+    def excess_is_negligible(self, norms: Tensor, logps: Tensor) -> Tensor:
+        """Whether all that lies beyond the tolerance, added up, is within it of the L2 norm of the log-probs' part.
 
-        A row whose terms cancel needs this. `norms` (k, n) says how far a unit gradient of each row's log-prob moves
-        each of k results. The other outputs have no such measure, and must agree row by row.
+        A row whose terms cancel needs this. `norms` (k, n) says how far a unit gradient of a row's logits moves each of
+        k results. That of a log-prob is about 1 - p such units, and that of most other outputs at most about 1. The
+        entropy and the divergence have no such bound, and must agree row by row.
         """
-        whole = self._size[0] * norms
+        excess, units = self._excess.clamp(min=0), -logps.double().expm1()
+        whole = self._size[0] * units * norms
         largest = whole.amax(1, keepdim=True).clamp(min=torch.finfo(whole.dtype).tiny)
-        excess = (self._excess[0].clamp(min=0) * norms / largest).sum(1)
-        return (excess <= self._tolerance * (whole / largest).norm(dim=1)).all() & (self._excess[1:] <= 0).all()
+        total = ((excess[0] * units + excess[1:].sum(0)) * norms / largest).sum(1)
+        return (total <= self._tolerance * (whole / largest).norm(dim=1)).all() & ~excess[self._unbounded].any()
 
 
 def read_later(values: Tensor) -> Callable[[], Any]:

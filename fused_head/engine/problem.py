@@ -331,7 +331,10 @@ def _arithmetic_on(hidden: Tensor, dtype: torch.dtype, backend: str) -> dict[str
 def with_teacher(
     student: Problem, teacher: Problem, divergence: str, jsd_beta: float | Tensor, temperature: float | Tensor | None
 ) -> Problem:
-    """Both have the same rows, back end and shard. With `temperature`, `untempered_logps` is an output too."""
+    """Both have the same rows, back end and shard. With `temperature`, `untempered_logps` is an output too.
+
+    Beside a teacher, the entropy has a gradient only if it is asked for as an output.
+    """
     multiplier = student.inputs.logit_multiplier
     inputs = student.inputs._replace(
         teacher=map_tensors(lambda tensor: tensor.detach(), teacher.inputs),

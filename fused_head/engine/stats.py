@@ -227,6 +227,7 @@ class DivergenceCoefficients(NamedTuple):
 
     divergence: Tensor
     logps: Tensor
+    logsumexp: Tensor
     untempered: Tensor  # on the untempered exponentials
     rest: Tensor
     untempered_rest: Tensor

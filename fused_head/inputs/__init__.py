@@ -5,7 +5,7 @@ from .batch import Batch
 from .fixed_layout import FixedLayout
 from .layout import IGNORED_ID, Boundaries, CompactLayout, Layout, TokenIds
 from .modules import HeadLike
-from .sequences import Sequences
+from .sequences import Sequences, UnfinishedSequence
 
 __all__ = [
     "IGNORED_ID",
@@ -18,4 +18,5 @@ __all__ = [
     "Layout",
     "Sequences",
     "TokenIds",
+    "UnfinishedSequence",
 ]

@@ -8,7 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ..engine import EngineOptions, GradPrediction, Problem, Shard, Stats, prepare_problem, run
+from ..engine import EngineOptions, GradPrediction, Head, Problem, Shard, Stats, prepare_problem, run
 from ..utils.checks import check_integers, check_number, check_tensor
 from ..utils.tracing import has_fixed_shapes, untraceable
 from ..utils.tuples import map_tensors
@@ -31,7 +31,7 @@ class Batch:
     top_logps: as in `token_stats`.
     outputs: the fields of `Stats` that the engine computes only on request.
     class_weights: the argument `weight` of `linear_cross_entropy`.
-    score_name: the argument that holds the ids to be scored.
+    vocab_size: how many of the head's rows are `head`. Any after those are `other_rows`.
     """
 
     def __init__(
@@ -47,19 +47,23 @@ class Batch:
         outputs: Collection[str] = (),
         class_weights: Tensor | None = None,
         token_ids: TokenIds = TOKEN_IDS,
-        score_name: str = "score_ids",
+        vocab_size: int | None = None,
     ) -> None:
         if not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
             raise RuntimeError("fused_head does not run under torch.func; use backward or torch.autograd.grad.")
         hidden, head = arguments.hidden, as_head(arguments.head)
         check_shapes(hidden, head.weight, arguments.token_ids, looped)
-        self.arguments, self.head, self._score_name = arguments, head, score_name
+        self.arguments, self.options = arguments, options
+        self.head, self.other_rows = head.split(vocab_size)
         self.loops = hidden.shape[0] if looped else 1
         self.fixed = has_fixed_shapes(hidden)
         self.layout = layout = self._layout(token_ids, looped, skip_zero_advantages, fractional_mask)
         self._check_rollout()
         self.temperature = self._temperature(temperature if arguments.temperature is None else arguments.temperature)
-        support_ids, score_ids = self._ids("support_ids"), self._ids(score_name)
+        given = dict(
+            support_ids=arguments.support_ids, score_ids=arguments.score_ids, teacher_ids=arguments.teacher_ids
+        )
+        self.scored = {name: self._ids(name, ids) for name, ids in given.items() if ids is not None}
         flat = rearrange(hidden, "loop ... width -> (...) loop width") if looped else hidden.flatten(0, -2)
         rows = layout.select(flat)
 
@@ -68,41 +72,44 @@ class Batch:
             return {
                 "token_ids, mask, the sequences or their zero advantages": layout.checksum(),
                 "temperature": self.temperature,
-                "support_ids": support_ids,
-                score_name: score_ids,
+                **{name: self.scored.get(name) for name in given},
                 "the options": (options, top_logps, sorted(outputs), head.logit_scale, head.softcap),
                 "weight": class_weights,
                 "hidden": checksum(rows),
                 "advantages, rollout_weights or the old, ref or gen log-probs": self._live_rollout(),
             }
 
-        shard = Shard.of(head, same_on_every_shard)
+        shard = Shard.of(self.head, same_on_every_shard)
         layout.check_ids(shard.vocabulary)
-        ids = self._each_loop(layout.ids)
-        self.truncated = check_truncation(options, shard, support_ids, ids)
+        self.truncated = check_truncation(options, shard, self.scored.get("support_ids"), layout.ids)
         check_top_logps(shard, top_logps, self.truncated)
         check_smoothing(shard, class_weights, layout.device, self.truncated and "mean_logits" in outputs)
-        if score_ids is not None:
-            inside = score_ids.clamp(-1, shard.vocabulary - 1)
-            layout.refuse((inside != score_ids).any(1), f"{score_name} must hold ids from 0 to V - 1, padded with -1.")
-            score_ids = inside
+        for name in ("score_ids", "teacher_ids"):
+            if (ids := self.scored.get(name)) is not None:
+                self.scored[name] = inside = ids.clamp(-1, shard.vocabulary - 1)
+                layout.refuse((inside != ids).any(1), f"{name} must hold ids from 0 to V - 1, padded with -1.")
+        self.rows = rows.flatten(0, -2)
         copies = (looped or not hidden.is_contiguous()) + (rows is not flat)
-        self.problem = prepare_problem(
-            rows.flatten(0, -2),
-            head,
-            ids,
-            temperature=self.temperature,
-            support_ids=support_ids,
-            score_ids=score_ids,
+        self.problem = self.problem_of(
+            self.rows,
+            self.head,
+            layout.ids,
+            shard,
+            copied_bytes=copies * hidden.numel() * hidden.element_size(),
             top_size=int(top_logps or 0),
             outputs=outputs,
             class_weights=class_weights,
-            options=options,
-            shard=shard,
-            copied_bytes=copies * hidden.numel() * hidden.element_size(),
+            **{name: self.each_loop(ids) for name, ids in self.scored.items() if name != "teacher_ids"},
         )
         # These may have gradients, so they cannot wait to be flattened from inside the engine's autograd function.
         self.extras, self.constants = self._extras()
+
+    def problem_of(
+        self, rows: Tensor, head: Head, ids: Tensor, shard: Shard, copied_bytes: int, **more: Any
+    ) -> Problem:
+        """For any head, with this call's temperature and options. `ids` has an entry for each token."""
+        more |= dict(temperature=self.temperature, options=self.options, shard=shard, copied_bytes=copied_bytes)
+        return prepare_problem(rows, head, self.each_loop(ids), **more)
 
     def run(
         self, problem: Problem, prediction: GradPrediction, full_logps: bool = False, full_logps_grad: bool = True
@@ -123,18 +130,17 @@ class Batch:
         """The same, for an argument that is always by token."""
         return None if logps is None else self.layout.select(logps.detach().flatten()).to(dtype)
 
-    def logps_at_ids(self, name: str, given: Tensor) -> Tensor:
-        """The argument `name`, another model's log-probs at the scored ids: (n, K), in float64, and -inf at padding.
+    def logps_at_ids(self, name: str, ids_name: str) -> Tensor:
+        """The argument `name`, another model's log-probs at `ids_name`: (n, K), in float64, and -inf at padding.
 
         An entry is padding if its id is -1, if its log-prob is -inf or NaN, or if it repeats an earlier one.
         """
-        ids = self.problem.inputs.score_ids
-        assert ids is not None
+        given, ids = getattr(self.arguments, name), self.scored[ids_name]
         logps = self.layout.flatten_vectors(name, given)
         if logps is None or logps.shape != ids.shape or not given.is_floating_point():
             raise ValueError(
-                f"{name} is {given.dtype} of shape {tuple(given.shape)}; pass a float for each of {self._score_name}, "
-                f"which has shape {tuple(getattr(self.arguments, self._score_name).shape)}."
+                f"{name} is {given.dtype} of shape {tuple(given.shape)}; pass a float for each of {ids_name}, "
+                f"which has shape {tuple(getattr(self.arguments, ids_name).shape)}."
             )
         logps = logps.detach().double()
         padding = (ids < 0) | ~(logps > -torch.inf)
@@ -143,7 +149,7 @@ class Batch:
         repeats = (sorted_ids[:, 1:] == sorted_ids[:, :-1]) & (sorted_ids[:, 1:] >= 0)
         self.layout.refuse(
             (repeats & (sorted_logps[:, 1:] != sorted_logps[:, :-1])).any(1),
-            f"{self._score_name} repeats an id at a live position, with two different values in {name}; pad with -1.",
+            f"{ids_name} repeats an id at a live position, with two different values in {name}; pad with -1.",
         )
         padding = padding | torch.zeros_like(padding).scatter(1, order[:, 1:], repeats)
         return logps.masked_fill(padding, -torch.inf)
@@ -190,7 +196,7 @@ class Batch:
         present = [vector for vector in vectors if vector is not None]
         return torch.cat(present) if present else None
 
-    def _each_loop(self, values: Tensor) -> Tensor:
+    def each_loop(self, values: Tensor) -> Tensor:
         return values if self.loops == 1 else values.repeat_interleave(self.loops, dim=0)
 
     def _temperature(self, temperature: Any) -> float | Tensor:
@@ -204,14 +210,12 @@ class Batch:
                 self.layout.refuse(
                     bad, "temperature must be finite and above 0 at every live token; use 1 for greedy ones."
                 )
-                return values.masked_fill(bad, 1) if self.fixed else self._each_loop(values)
+                return values.masked_fill(bad, 1) if self.fixed else self.each_loop(values)
             temperature = temperature.item()
         check_number("temperature", temperature, above=0)
         return temperature
 
-    def _ids(self, name: str) -> Tensor | None:
-        if (given := getattr(self.arguments, name)) is None:
-            return None
+    def _ids(self, name: str, given: Tensor) -> Tensor:
         ids = self.layout.flatten_vectors(name, given)
         check_integers(name, given)
         if ids is None or ids.dim() != 2 or ids.shape[1] == 0:
@@ -219,7 +223,7 @@ class Batch:
                 f"{name} has shape {tuple(given.shape)}; pass {tuple(self.layout.shape)} and then an axis of each "
                 "token's ids, padded with -1."
             )
-        return self._each_loop(ids.long())
+        return ids.long()
 
     def _extras(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The rows' entries of the tensors for each token or sequence, and whatever else there is."""
@@ -239,7 +243,7 @@ class Batch:
         if self.arguments.loop_weights is not None:
             tensors["loop_weights"] = self._loop_weights(self.arguments.loop_weights)
         if self.arguments.gen_score_logps is not None:
-            tensors["gen_score_logps"] = self.logps_at_ids("gen_score_logps", self.arguments.gen_score_logps)
+            tensors["gen_score_logps"] = self.logps_at_ids("gen_score_logps", "score_ids")
         return tensors, constants
 
     def _loop_weights(self, given: Tensor) -> Tensor:

@@ -99,6 +99,17 @@ class Sequences:
         return Sequences(counts, self.device, weights=None if self.weights is None else self.weights[span])
 
 
+class UnfinishedSequence(Sequences):
+    """A part of one sequence, for its gradient up to a factor. Its sums are 0, where no rule clips or drops a token."""
+
+    def sum(self, values: Tensor) -> Tensor:
+        zeros = values - values.detach()
+        if zeros.requires_grad:
+            # A sum gives all its terms the same gradient.
+            zeros.register_hook(torch.ones_like)
+        return zeros
+
+
 class _SequenceSum(torch.autograd.Function):
     """Its own adjoint. Indexing's own gradient would add with atomics, in an order that changes from run to run."""
 

@@ -1,9 +1,12 @@
-"""A teacher's part of a distillation call: its hidden states and head, or its top K, checked and flattened."""
+"""A teacher's part of a call: its hidden states and head, or its top K, checked and flattened."""
+
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..engine import Head, Problem, Shard, prepare_problem
+from ..engine import Head, Problem, Shard
 from .arguments import check_shapes
 from .batch import Batch, checksum
 from .modules import as_head
@@ -12,14 +15,21 @@ from .modules import as_head
 MOST_MASS = 1.05
 
 
-def teacher_problem(batch: Batch) -> Problem:
+def teacher_problem(batch: Batch, vocab_size: int | None) -> Problem:
     """On the student's rows and back end, and without gradients."""
     arguments, spec = batch.arguments, batch.problem.spec
-    hidden = arguments.teacher_hidden
+    hidden, ids = arguments.teacher_hidden, arguments.token_ids
     assert hidden is not None and arguments.teacher_head is not None
+    if isinstance(hidden, Tensor) and hidden.dim() in (2, 3) and hidden.shape[-2] != ids.shape[-1]:
+        raise ValueError(
+            f"teacher_hidden has shape {tuple(hidden.shape)}, but token_ids has {tuple(ids.shape)}. "
+            "teacher_hidden[..., t, :] must predict token_ids[..., t]: drop the teacher's last position, as the "
+            "student's, and where its prompt has another length, align the two at the completion's first token."
+        )
     try:
         head = as_head(arguments.teacher_head)
-        check_shapes(hidden, head.weight, arguments.token_ids, looped=False)
+        check_shapes(hidden, head.weight, ids, looped=False)
+        head, _ = head.split(vocab_size)
     except (TypeError, ValueError) as error:
         raise type(error)(f"teacher_hidden and teacher_head: {error}") from None
     _check_vocabularies(batch.head, head, spec.shard)
@@ -28,15 +38,10 @@ def teacher_problem(batch: Batch) -> Problem:
     flat = hidden.detach().flatten(0, -2)
     rows = batch.layout.select(flat)
     Shard.of(head, lambda: {"teacher_hidden": checksum(rows)})
+    copies = (not hidden.is_contiguous()) + (rows is not flat) + batch.loops * (batch.loops > 1)
     with torch.no_grad():
-        return prepare_problem(
-            rows,
-            head,
-            batch.layout.ids,
-            temperature=batch.temperature,
-            options=spec.options,
-            shard=spec.shard,
-            copied_bytes=((not hidden.is_contiguous()) + (rows is not flat)) * hidden.numel() * hidden.element_size(),
+        return batch.problem_of(
+            batch.each_loop(rows), head, batch.layout.ids, spec.shard, copies * hidden.numel() * hidden.itemsize
         )
 
 
@@ -53,19 +58,31 @@ def _check_vocabularies(student: Head, teacher: Head, shard: Shard) -> None:
     if sizes[0] != sizes[1]:
         raise ValueError(
             f"head has a vocabulary of {sizes[0]:,}, and teacher_head of {sizes[1]:,}. If the models have one "
-            f"tokenizer and only pad their heads differently, cut the longer one, as in Head(weight[:{min(sizes)}]). "
-            "Models with different tokenizers cannot be distilled token by token."
+            f"tokenizer and only pad their heads differently, pass vocab_size={min(sizes)} to the loss. Models with "
+            "different tokenizers cannot be distilled token by token."
         )
 
 
-def teacher_logps(batch: Batch, normalised: bool) -> Tensor:
-    """The live tokens' (n, K) log-probs at `teacher_ids`, in float64, with -inf at padding and at repeats."""
-    assert batch.arguments.teacher_logps is not None
-    logps = batch.logps_at_ids("teacher_logps", batch.arguments.teacher_logps)
-    if normalised:
+class TopK(NamedTuple):
+    logps: Tensor  # (n, K), in float64, with -inf at padding and at repeats
+    in_tail: Tensor | None  # which of the call's own `score_ids` are the first of an id that the teacher lacks
+
+
+def with_top_k(batch: Batch, tail: str) -> tuple[Problem, TopK]:
+    """The batch's problem, with the teacher's ids after any `score_ids`."""
+    logps, own = batch.logps_at_ids("teacher_logps", "teacher_ids"), batch.scored.get("score_ids")
+    if tail != "renormalize":
         batch.layout.refuse(
             logps.exp().sum(1) > MOST_MASS,
             "teacher_logps has probabilities that add up to more than 1 at a live position; pass log-probs over the "
             "teacher's whole vocabulary, and not logits.",
         )
-    return logps
+    ids, in_tail = batch.scored["teacher_ids"].masked_fill(logps.isneginf(), -1), None
+    if own is not None:
+        ranked, order = torch.cat([ids, own], 1).sort(dim=1, stable=True)
+        is_first = ranked.diff(dim=1, prepend=torch.full_like(ranked[:, :1], -1)) > 0
+        in_tail = torch.zeros_like(is_first).scatter(1, order, is_first)[:, ids.shape[1] :]
+        ids = torch.cat([own, ids], 1)
+    inputs, spec = batch.problem
+    problem = Problem(inputs._replace(score_ids=batch.each_loop(ids)), replace(spec, score_size=ids.shape[1]))
+    return problem.asking("tail_logps") if tail == "bucket" else problem, TopK(logps, in_tail)

@@ -9,8 +9,8 @@ from torch import Tensor
 from ..distillation_loss import DistillationLoss
 from ..engine import Stats, WarnOnce
 from ..inputs import Arguments, Batch, Layout, Sequences
+from ..losses.batch_loss import BatchLoss
 from ..losses.config import LossConfig
-from ..losses.evaluation import BatchLoss
 from ..losses.registry import BUILT_IN
 from ..losses.terms import Denominators
 from ..losses.tokens import Tokens

@@ -1,4 +1,4 @@
-"""A policy loss's keyword options, sorted once into the parts that use them."""
+"""A loss's keyword options, sorted once into the parts that use them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -10,6 +10,7 @@ from torch import Tensor
 from ..engine import EngineOptions
 from ..inputs import Arguments, Batch, Sequences
 from ..utils.checks import check_choice, check_count, check_number, replaced_unchecked
+from .distillation import Distillation
 from .objectives import CrossEntropy
 from .registry import Formula, Objective
 from .terms import Correction, Normalizer, Penalties, Selection
@@ -39,6 +40,7 @@ PARTS: dict[str, Any] = dict(
     penalties=Penalties,
     selection=Selection,
     correction=Correction,
+    teacher=Distillation,
 )
 # The part that takes each option, unless the objective has an option of that name.
 PART_OF = {field.name: name for name, part in PARTS.items() for field in fields(part)}
@@ -48,9 +50,13 @@ class LossConfig:
     """It does not change once it is built. An adapter's subclass overrides the methods where its framework differs."""
 
     fractional_mask: ClassVar[bool] = False  # whether the mask may weigh tokens
+    scores_whole_head: ClassVar[bool] = True  # whether the objective's softmax has the rows past `vocab_size`
+    has_policy_term = True
+    has_two_softmaxes = False  # whether the objective reads the log-probs without the temperature
 
     def __init__(self, objective: Objective, options: Mapping[str, Any]) -> None:
         self.objective, self.options = objective, options
+        self.loss_type: Objective | str = objective  # in a form that builds this again
         own: dict[str, Any] = {}
         by_part: dict[str, dict[str, Any]] = {part: {} for part in PARTS}
         by_part["normalizer"]["normalizer"] = objective.normalizer
@@ -69,6 +75,7 @@ class LossConfig:
         self.penalties = Penalties(**by_part["penalties"])
         self.selection = Selection(**by_part["selection"])
         self.correction = Correction(**by_part["correction"])
+        self.teacher = Distillation(**by_part["teacher"])
         self.formula: Formula = objective.configured(own)
 
         # Whatever decides a branch is settled here, since `with_tensors` makes the numbers unreadable.
@@ -79,6 +86,7 @@ class LossConfig:
         self.has_beta = "beta" in by_part["penalties"]  # it may be 0 at this point of a schedule
         self.has_entropy_bonus = bool(self.penalties.entropy_coef)
         self.has_z_loss = bool(self.penalties.z_loss_coef)
+        self.has_divergence_term = bool(self.teacher.distillation and self.teacher.distillation_coef)
         self.is_cross_entropy = isinstance(self.formula, CrossEntropy)
         self.has_smoothing = self.is_cross_entropy and bool(own.get("label_smoothing"))
         self.selects_by_entropy = bool(self.selection.top_entropy_quantile < 1)
@@ -90,18 +98,16 @@ class LossConfig:
         """For messages."""
         return f'loss_type="{self.objective.name}"'
 
-    @property
-    def loss_type(self) -> Objective:
-        return self.objective
-
     def values(self) -> dict[str, Any]:
+        """Every option that this loss has, and `loss_type`, each with its value or default."""
         shared = {option: getattr(getattr(self, part), option) for option, part in PART_OF.items()}
         own = {option: self.options.get(option, given.default) for option, given in self.objective.options.items()}
         return {"loss_type": self.objective.name, **shared, **own}
 
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> Self:
+        """With these 0-d tensors in place of the numeric options of their names, wherever a tensor can stand."""
         own = {option: value for option, value in self.options.items() if option in self.objective.options}
-        shared = {option: tensor for option, tensor in tensors.items() if option not in own}
+        shared = {option: tensor for option, tensor in tensors.items() if option not in (*own, "vocab_size")}
         # The engine's options are constants of its operator.
         parts = {part: replaced_unchecked(getattr(self, part), shared) for part in PARTS if part != "engine"}
         if self.objective.built_in:
@@ -134,6 +140,14 @@ class LossConfig:
         reads_sampler = self.correction.mode or (self.selection.by_drift and arguments.gen_logps is not None)
         return self.objective.built_in and arguments.old_logps is None and not (reads_sampler or self.has_smoothing)
 
+    def has_one_factor(self, batch: Batch) -> bool:
+        """Whether the rest of a token's sequence changes its gradient only by a factor that all its tokens share."""
+        advantages = batch.arguments.advantages
+        signs_may_differ = advantages is not None and batch.layout.is_per_token("advantages", advantages)
+        if signs_may_differ and (self.objective.factor_by_sign or self.selection.by_drift):
+            return False
+        return self.objective.built_in and not self.has_kl and batch.loops == 1
+
     def check_arguments(self, arguments: Arguments) -> None:
         """Refuse a call that lacks what the options need, or brings what they would ignore."""
         objective, name = self.objective, self.name
@@ -159,6 +173,7 @@ class LossConfig:
             _refuse(name, gen_score_logps=arguments.gen_score_logps)
         if self.needs_batch:
             _refuse("A rule over the whole batch", sequence_group=arguments.sequence_group)
+        self.teacher.check_arguments(arguments, self.engine.grad_samples)
         self._refuse_idle_options(arguments)
 
     def _refuse_idle_options(self, arguments: Arguments) -> None:
@@ -228,7 +243,7 @@ class LossConfig:
     def skips_zero_advantages(self) -> bool:
         """Whether a sequence without any advantage has no gradient."""
         plain = self.objective.built_in and self.objective.needs_advantage and not self.needs_batch
-        return plain and not (self.has_kl or self.entropy_gradient or self.has_z_loss)
+        return plain and not (self.has_kl or self.entropy_gradient or self.has_z_loss or self.teacher.distillation)
 
 
 def _require(reason: str, **arguments: object) -> None:

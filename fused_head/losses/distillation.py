@@ -1,123 +1,144 @@
-"""A distillation loss's options, and the divergence from a teacher's top K."""
+"""The options of a divergence from a teacher, and its value from the teacher's top K."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
-from ..engine import EngineOptions
+from ..engine import Stats
 from ..inputs import Arguments
-from ..utils.checks import by_name, check_choice, check_number, replaced_unchecked
-from .terms import Normalizer
+from ..utils.checks import check_choice, check_count, check_number
 
-# The logarithm of the top K's whole probability is capped at this, so that the bucket for the rest is never empty.
-MOST_LOG_MASS = -1e-7
+DIVERGENCES = ("forward_kl", "reverse_kl", "jsd")
+# A log-prob under this comes of a logit of -inf.
+NEVER = -1e18
+# The teacher's rest is found by subtraction, so one under this may be nothing but rounding.
+LOG_ROUNDING = -11.0
 
 
 @dataclass(frozen=True)
-class Divergence:
-    loss_type: str
+class Distillation:
+    distillation: str | None = None
+    distillation_coef: float = 1.0
     jsd_beta: float = 0.5
     tail: str = "bucket"
-    temperature: float = 1.0
-    cross_entropy_coef: float = 0.0
+    vocab_size: int | None = None
 
     def __post_init__(self) -> None:
-        check_choice("loss_type", self.loss_type, ("forward_kl", "reverse_kl", "jsd"))
+        if self.distillation is None:
+            if given := [field.name for field in fields(self) if getattr(self, field.name) != field.default]:
+                raise ValueError(f"{given[0]} has no effect without a teacher; pass distillation too, or leave it out.")
+            return
+        check_choice("distillation", self.distillation, DIVERGENCES)
+        check_number("distillation_coef", self.distillation_coef, least=0)
         check_number("jsd_beta", self.jsd_beta)
         if not 0 < self.jsd_beta < 1:
             raise ValueError(
                 f"jsd_beta must lie strictly between 0 and 1, but is {self.jsd_beta}; for 0 and 1, other libraries "
                 'mean "forward_kl" and "reverse_kl".'
             )
+        if self.distillation != "jsd" and self.jsd_beta != Distillation.jsd_beta:
+            raise ValueError(f'jsd_beta has no effect under "{self.distillation}"; leave it out, or pass "jsd".')
         check_choice("tail", self.tail, ("bucket", "renormalize", "drop"))
-        if self.tail == "drop" and self.loss_type != "forward_kl":
+        if self.tail == "drop" and self.distillation != "forward_kl":
             raise ValueError(
-                f'tail="drop" is for "forward_kl", not "{self.loss_type}"; pass "bucket" or "renormalize".'
+                f'tail="drop" is for "forward_kl", not "{self.distillation}"; pass "bucket" or "renormalize".'
             )
-        check_number("temperature", self.temperature, above=0)
-        check_number("cross_entropy_coef", self.cross_entropy_coef, least=0)
+        if self.vocab_size is not None:
+            check_count("vocab_size", self.vocab_size)
 
-    def of_top_k(self, logq: Tensor, logp: Tensor) -> tuple[Tensor, Tensor]:
-        """From the student's and the teacher's (n, K) log-probs: each row's divergence, and its derivatives."""
-        if self.tail == "renormalize":
-            logq, logp = (
-                each - each.logsumexp(1, keepdim=True).nan_to_num(torch.nan, neginf=0) for each in (logq, logp)
+    def check_arguments(self, arguments: Arguments, grad_samples: int | None) -> None:
+        whole, top = ("teacher_hidden", "teacher_head"), ("teacher_ids", "teacher_logps")
+        given = tuple(name for name in (*whole, *top) if getattr(arguments, name) is not None)
+        if self.distillation is None:
+            if given:
+                raise ValueError(f'{given[0]} needs a divergence; pass the loss one, as distillation="reverse_kl".')
+            return
+        if given not in (whole, top):
+            raise ValueError(
+                "Pass the teacher either as teacher_hidden and teacher_head, or as teacher_ids and teacher_logps; the "
+                f"call has {' and '.join(given) or 'none of them'}."
             )
-        elif self.tail == "bucket":
-            masses = [each.logsumexp(1, keepdim=True) for each in (logq, logp)]
-            rests = [(-each.clamp(max=MOST_LOG_MASS).expm1()).log() for each in masses]
-            logq, logp = torch.cat([logq, rests[0]], 1), torch.cat([logp, rests[1]], 1)
+        if given == whole and self.tail != Distillation.tail:
+            raise ValueError(f'tail="{self.tail}" is for a teacher\'s top K; with teacher_head, leave it out.')
+        if given == whole and grad_samples:
+            raise ValueError(
+                "grad_samples cannot estimate a divergence over the whole vocabulary; leave it out, or pass the "
+                "teacher's top K as teacher_ids and teacher_logps."
+            )
+
+    def from_top_k(self, stats: Stats, teacher_logps: Tensor, in_tail: Tensor | None) -> Tensor:
+        """The teacher's K ids are the last of `stats.score_logps`. `in_tail` flags those before that it lacks."""
+        assert stats.score_logps is not None
+        size, logp = teacher_logps.shape[1], teacher_logps
+        logq = stats.score_logps[:, -size:].masked_fill(logp.isneginf(), -torch.inf)
+        if stats.tail_logps is not None:
+            rest = stats.tail_logps[:, None]
+            if in_tail is not None:
+                others = stats.score_logps[:, :-size].masked_fill(~in_tail, -torch.inf)
+                rest = torch.cat([rest.clamp(min=2 * NEVER), others], 1).logsumexp(1, keepdim=True)
+            teacher_rest = (-logp.logsumexp(1, keepdim=True).clamp(max=-1e-7).expm1()).log()
+            is_empty = (rest < NEVER) & (teacher_rest < LOG_ROUNDING)
+            logq, logp = (
+                torch.cat([logq, rest], 1),
+                torch.cat([logp, teacher_rest.masked_fill(is_empty, -torch.inf)], 1),
+            )
+        values, derivatives = self._of_outcomes(logq.detach().double(), logp)
+        return _WithDerivatives.apply(logq, values.to(logq.dtype), derivatives.to(logq.dtype))
+
+    def _of_outcomes(self, logq: Tensor, logp: Tensor) -> tuple[Tensor, Tensor]:
+        """From the student's and the teacher's log-probs: each row's divergence, and its derivatives."""
+        if self.tail == "renormalize":
+            logp = _normalised(logp)
+        if self.tail != "drop":
+            # With a bucket they add up to 1 already, but only to float32's precision.
+            logq = _normalised(logq)
         q, p, gap = logq.exp(), logp.exp(), logq - logp
-        if self.loss_type == "forward_kl":
+        if self.distillation == "forward_kl":
             values, derivatives = -_times(p, gap), -p
-        elif self.loss_type == "reverse_kl":
-            values = _times(q, gap)
-            derivatives = values + q
+        elif self.distillation == "reverse_kl":
+            values = derivatives = _times(q, gap)
         else:
-            mixture = torch.lerp(q, p, self.jsd_beta).log()
+            mixture = ((1 - self.jsd_beta) * q + self.jsd_beta * p).log()
             derivatives = (1 - self.jsd_beta) * _times(q, logq - mixture)
             values = derivatives + self.jsd_beta * _times(p, logp - mixture)
-        if self.tail == "renormalize":
+        if self.tail != "drop":
             derivatives = derivatives - q * derivatives.sum(1, keepdim=True)
-        elif self.tail == "bucket":
-            through_rest = (derivatives[:, -1:] / q[:, -1:]).masked_fill(masses[0] > MOST_LOG_MASS, 0)
-            derivatives = derivatives[:, :-1] - q[:, :-1] * through_rest
         return values.sum(1), derivatives
+
+
+def with_other_rows(stats: Stats, logsumexp: Tensor, entropy: Tensor) -> Stats:
+    """The whole head's outputs, from those of its first `vocab_size` rows and the other rows' own two."""
+    assert stats.logsumexp is not None and stats.entropy is not None
+    gap = (logsumexp - stats.logsumexp).clamp(min=-1e4)
+    shift = softplus(gap, threshold=50)
+    return stats._replace(
+        logps=stats.logps - shift,
+        entropy=shift + torch.lerp(stats.entropy, entropy - gap, gap.sigmoid()),
+        logsumexp=stats.logsumexp + shift,
+    )
+
+
+def _normalised(logps: Tensor) -> Tensor:
+    return logps - logps.logsumexp(1, keepdim=True).nan_to_num(torch.nan, neginf=0)
 
 
 def _times(probabilities: Tensor, values: Tensor) -> Tensor:
     return (probabilities * values).masked_fill(probabilities == 0, 0)
 
 
-class DistillationConfig:
-    """It does not change once it is built."""
+class _WithDerivatives(torch.autograd.Function):
+    """`values` as a function of `inputs`. Its gradient is one product, so it is a multiple of what was predicted."""
 
-    def __init__(self, loss_type: str, options: Mapping[str, Any]) -> None:
-        known = [field.name for part in (Divergence, Normalizer, EngineOptions) for field in fields(part)]
-        for name in options:
-            if name not in known:
-                raise ValueError(f'DistillationLoss has no option "{name}"; it takes {", ".join(known[1:])}.')
-        given = {"loss_type": loss_type, "normalizer": "token_mean", **options}
-        divergence, engine = by_name(Divergence, given), by_name(EngineOptions, given)
-        if divergence.loss_type != "jsd" and divergence.jsd_beta != Divergence.jsd_beta:
-            raise ValueError(f'jsd_beta has no effect under "{divergence.loss_type}"; leave it out, or pass "jsd".')
-        if (engine.top_k or 0) > 0 or (engine.top_p or 1) < 1:
-            raise ValueError(
-                "DistillationLoss does not truncate the student's softmax, so it takes no top_k or top_p. For the "
-                "teacher's top K, pass teacher_ids and teacher_logps to the call."
-            )
-        self.loss_type, self.options = loss_type, options
-        self.divergence, self.normalizer, self.engine = divergence, by_name(Normalizer, given), engine
-        # Whatever decides a branch is settled here, since `with_tensors` makes the numbers unreadable.
-        self.has_cross_entropy = bool(divergence.cross_entropy_coef)
-        self.has_two_softmaxes = self.has_cross_entropy and bool(divergence.temperature != 1)
-        # The options as numbers, whatever `with_tensors` does, for the engine's operator.
-        self.numbers = divergence
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, values: Tensor, derivatives: Tensor) -> Tensor:
+        ctx.save_for_backward(derivatives)
+        return values.clone()
 
-    def values(self) -> dict[str, Any]:
-        return vars(self.divergence) | vars(self.normalizer) | vars(self.engine)
-
-    def with_tensors(self, tensors: Mapping[str, Tensor]) -> Self:
-        parts = {part: replaced_unchecked(getattr(self, part), tensors) for part in ("divergence", "normalizer")}
-        return replaced_unchecked(self, parts)
-
-    def check_arguments(self, arguments: Arguments) -> None:
-        whole, top = ("teacher_hidden", "teacher_head"), ("teacher_ids", "teacher_logps")
-        given = tuple(name for name in (*whole, *top) if getattr(arguments, name) is not None)
-        if given not in (whole, top):
-            raise ValueError(
-                "Pass the teacher either as teacher_hidden and teacher_head, or as teacher_ids and teacher_logps; the "
-                f"call has {' and '.join(given) or 'none of them'}."
-            )
-        if given == whole and self.divergence.tail != Divergence.tail:
-            raise ValueError(
-                f'tail="{self.divergence.tail}" is for a teacher\'s top K; with teacher_head, leave it out.'
-            )
-        if given == whole and self.engine.grad_samples:
-            raise ValueError(
-                "grad_samples cannot estimate a divergence over the whole vocabulary; leave it out, or pass the "
-                "teacher's top K as teacher_ids and teacher_logps."
-            )
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        # A token that the caller gives no weight may have an infinite divergence.
+        weights = grad_output[:, None]
+        return (weights * ctx.saved_tensors[0]).masked_fill_(weights == 0, 0), None, None

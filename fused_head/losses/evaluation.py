@@ -1,4 +1,4 @@
-"""The loss on a batch, and its gradient one chunk at a time, which lets the engine do with three matmuls."""
+"""A loss as a function of the engine's outputs, for a batch or for a part of it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..engine import GradPrediction, Stats, WarnOnce
-from ..inputs import Batch, Sequences
-from ..utils.tuples import map_tensors
+from ..engine import Stats
+from ..inputs import Sequences
 from .config import LossConfig
+from .distillation import with_other_rows
 from .terms import Denominators
 from .tokens import Tokens, add_scaled, ratio_of
 from .user_objectives import TokenLosses, call_objective
@@ -26,6 +26,12 @@ class LossInputs:
     ref_logps: Tensor | None
     gen_logps: Tensor | None
     rollout_weights: Tensor | None
+    # The fields of a teacher's `TopK`.
+    teacher_logps: Tensor | None
+    in_teacher_tail: Tensor | None
+    # Of the softmax over the head's rows past `vocab_size`.
+    other_logsumexp: Tensor | None
+    other_entropy: Tensor | None
     fractional_mask: Tensor | None
     live: Tensor | None  # None, unless masked tokens have a place too
     sequences: Sequences | None  # None where the objective may not see whole ones
@@ -54,93 +60,14 @@ class Evaluation(NamedTuple):
     own_metrics: dict[str, Tensor]  # by token, from a user's objective
 
 
-class BatchLoss:
-    """A loss on one checked batch. `token_count` divides a token mean, which under `bnpo` is not the step's count."""
-
-    def __init__(self, config: LossConfig, batch: Batch, denominators: Denominators, token_count: Any) -> None:
-        self.config, self.batch = config, batch
-        self._denominators, self._token_count = denominators, token_count
-        # With fixed shapes, gathering may still mark bad rows, so it comes before the engine runs.
-        self._inputs = self._gather() if batch.fixed else None
-        self._policy_gradient: Tensor | None = None
-
-    @property
-    def inputs(self) -> LossInputs:
-        """They are gathered when first asked for, while the first matmul runs."""
-        if self._inputs is None:
-            self._inputs = self._gather()
-        return self._inputs
-
-    def prediction(self, warning: WarnOnce) -> GradPrediction:
-        config, batch = self.config, self.batch
-        sequences, loops = batch.layout.sequences, batch.loops
-        if batch.fixed or config.needs_batch or (config.sums_sequences and sequences.group is not None):
-            return GradPrediction(other_grads=self._other_grads(logsumexp=config.has_z_loss or config.has_smoothing))
-        self._predicted = self._other_grads(logsumexp=config.reads_logsumexp)
-        # When the policy term's gradient is known beforehand, a chunk need not hold, or visit, whole sequences.
-        is_known = config.sums_sequences and config.has_constant_policy_gradient(batch.arguments)
-        by_sequence = config.sums_sequences and not is_known
-        cuts = [cut * loops for cut in sequences.cuts] if by_sequence else range(0, batch.problem.spec.rows + 1, loops)
-        return GradPrediction(
-            predict=self._predict_on_policy if is_known else self._predict,
-            cuts=cuts,
-            other_grads=self._predicted,
-            zero_grad_rows=batch.layout.zero_grad_tokens * loops,
-            warning=warning,
-        )
-
-    def _gather(self) -> LossInputs:
-        config, batch, arguments = self.config, self.batch, self.batch.arguments
-        dtype, sequences = config.dtype(batch), batch.layout.sequences
-        sees_sequences = config.sums_sequences or (config.objective.needs == "batch" and batch.layout.has_sequences)
-        denominators = Denominators(self._token_count, self._denominators.sequences)
-        return LossInputs(
-            token_weights=config.normalizer.token_weights(sequences, denominators, dtype),
-            advantages=batch.flat(arguments.advantages, dtype),
-            old_logps=batch.flat_logps(arguments.old_logps, dtype),
-            ref_logps=batch.flat_logps(arguments.ref_logps, dtype),
-            gen_logps=batch.flat_logps(arguments.gen_logps, dtype),
-            rollout_weights=batch.flat(arguments.rollout_weights, dtype),
-            fractional_mask=sequences.weights,
-            live=sequences.live,
-            sequences=sequences if sees_sequences else None,
-            denominators=self._denominators,
-            loops=batch.loops,
-            extras=batch.extras,
-            constants=batch.constants,
-        )
-
-    def _other_grads(self, logsumexp: bool) -> frozenset[str]:
-        expected = dict(
-            entropy=self.config.entropy_gradient,
-            full_logps=self.batch.truncated and self.config.has_kl,
-            score_logps=self.batch.arguments.score_ids is not None,
-            logsumexp=logsumexp,
-            mean_logits=self.config.has_smoothing,
-        )
-        return frozenset(name for name, has_gradient in expected.items() if has_gradient)
-
-    def _tokens_of(self, chunk: slice) -> slice:
-        return slice(chunk.start // self.batch.loops, chunk.stop // self.batch.loops)
-
-    def _predict(self, chunk: slice, stats: Stats) -> Stats:
-        return _gradient(self.config, self.inputs.part(self._tokens_of(chunk)), stats, self._predicted)
-
-    def _predict_on_policy(self, chunk: slice, stats: Stats) -> Stats:
-        if self._policy_gradient is None:
-            zeros = self.batch.problem.inputs.logit_multiplier * 0
-            stand_in = Stats(zeros, zeros)
-            self._policy_gradient = _gradient(self.config, self.inputs, stand_in, frozenset(), penalties=False).logps
-        inputs = replace(self.inputs, sequences=None).part(self._tokens_of(chunk))
-        gradient = _gradient(self.config, inputs, stats, self._predicted, policy_term=False)
-        return gradient._replace(logps=gradient.logps + self._policy_gradient[chunk])
-
-
 def evaluate(
     config: LossConfig, inputs: LossInputs, stats: Stats, policy_term: bool = True, penalties: bool = True
 ) -> Evaluation:
     """`stats` has a row for each loop of each token. All but the objective sees only the last loop."""
     last = stats if inputs.loops == 1 else stats.at(slice(inputs.loops - 1, None, inputs.loops))
+    divergence = _divergence(config, inputs, last) if penalties else None
+    if inputs.other_logsumexp is not None and inputs.other_entropy is not None:
+        last = with_other_rows(last, inputs.other_logsumexp, inputs.other_entropy)
     logps, entropy = last.logps, last.entropy
     assert entropy is not None
     full_logps = logps if last.full_logps is None else last.full_logps
@@ -152,11 +79,13 @@ def evaluate(
         extras["loop_logps"] = stats.logps.view(-1, inputs.loops)
     if config.objective.takes_sampler:
         extras["gen_logps"] = inputs.gen_logps
-    on_request = last.score_logps, last.logsumexp, last.mean_logits
+    if last.untempered_logps is not None:
+        extras["untempered_logps"] = last.untempered_logps
+    on_request = _own_score_logps(inputs, last), last.logsumexp, divergence, last.mean_logits
     tokens = Tokens(logps, entropy, log_ratio, ratio, extras, inputs.advantages, inputs.sequences, *on_request)
 
     correction = selected = kl = None
-    if policy_term:
+    if policy_term and config.has_policy_term:
         if config.correction.mode and inputs.gen_logps is not None:
             correction = config.correction_weights(old_logps, inputs.gen_logps, inputs.sequences)
         selected = config.selection.high_entropy(entropy) if config.selects_by_entropy else None
@@ -164,7 +93,9 @@ def evaluate(
         if config.is_cross_entropy and last.is_top1 is not None:
             own_metrics = {"loss": losses, "accuracy": last.is_top1.to(losses.dtype)}
     else:
-        losses, own_metrics = 0 * logps, {}
+        losses, own_metrics = torch.zeros_like(logps) if config.has_divergence_term else 0 * logps, {}
+    if config.has_divergence_term and divergence is not None:
+        losses = add_scaled(losses, divergence, config.teacher.distillation_coef)
     if penalties and config.has_kl and inputs.ref_logps is not None:
         kl = config.penalties.kl(full_logps, inputs.ref_logps, config.kl_ratio(tokens))
         losses = add_scaled(losses, kl, config.penalties.beta)
@@ -181,6 +112,20 @@ def evaluate(
         z_loss = config.penalties.z_loss_coef / token_count * tokens.logsumexp.square().sum()
         loss = loss + z_loss.to(loss.dtype)
     return Evaluation(loss, tokens, old_logps, full_logps, correction, kl, own_metrics)
+
+
+def _divergence(config: LossConfig, inputs: LossInputs, stats: Stats) -> Tensor | None:
+    if inputs.teacher_logps is None:
+        return stats.divergence
+    divergence = config.teacher.from_top_k(stats, inputs.teacher_logps, inputs.in_teacher_tail)
+    return divergence if inputs.live is None else divergence.where(inputs.live, 0)
+
+
+def _own_score_logps(inputs: LossInputs, stats: Stats) -> Tensor | None:
+    """Without those at a teacher's ids."""
+    if inputs.teacher_logps is None or stats.score_logps is None:
+        return stats.score_logps
+    return None if inputs.in_teacher_tail is None else stats.score_logps[:, : inputs.in_teacher_tail.shape[1]]
 
 
 def _policy_term(
@@ -214,16 +159,3 @@ def _entropy_sum(entropy: Tensor, selected: Tensor | None) -> Tensor:
     if selected is None:
         return entropy.sum()
     return torch.sum(entropy * selected) * len(entropy) / selected.sum().clamp(min=1)
-
-
-def _gradient(config: LossConfig, inputs: LossInputs, stats: Stats, others: frozenset[str], **terms: bool) -> Stats:
-    """With respect to the log-probs and `others`. `terms` go to `evaluate`."""
-    names = ["logps", *others & stats.others]
-    # The hooks keep this small graph out of any activation checkpoint that surrounds the call.
-    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
-    with torch.enable_grad(), hooks, torch.autograd.set_multithreading_enabled(False):
-        leaves = map_tensors(lambda values: values.detach().requires_grad_(), stats)
-        widened = map_tensors(lambda values: values.to(inputs.token_weights.dtype), leaves)
-        loss = evaluate(config, inputs, widened, **terms).loss
-        logps, *rest = torch.autograd.grad(loss, [getattr(leaves, name) for name in names], allow_unused=True)
-    return Stats(torch.zeros_like(stats.logps) if logps is None else logps, **dict(zip(names[1:], rest, strict=True)))

@@ -30,6 +30,8 @@ def metrics_of(config: LossConfig, inputs: LossInputs, sequences: Sequences, res
     sequence_means = {"new_logprobs": tokens.logps, "entropy": tokens.entropy}
     token_means, sums, metrics = dict(result.own_metrics), {}, {"num_tokens": scalar(sequences.num_tokens, weights)}
     by_sequence = config.level == "sequence"
+    if config.teacher.distillation:
+        token_means.setdefault("divergence", tokens.divergence)
     if not config.is_cross_entropy:
         ratio, beyond = tokens.ratio, _beyond(config, tokens)
         advantages = torch.zeros_like(ratio) if inputs.advantages is None else inputs.advantages

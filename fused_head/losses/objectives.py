@@ -76,7 +76,7 @@ class Gspo(Ppo):
     epsilon_high: float | None = 4e-4
 
 
-@built_in("gspo_token", "sequence_mean", levels=SEQUENCE_LEVEL)
+@built_in("gspo_token", "sequence_mean", levels=SEQUENCE_LEVEL, factor_by_sign=True)
 @dataclass(frozen=True)
 class GspoToken(Gspo):
     """The sequence ratio's value with each token's own gradient, for advantages that vary along a sequence."""
@@ -128,7 +128,7 @@ class Sapo:
         return -tokens.advantages * 4 / tau * torch.sigmoid(tau * (tokens.ratio - 1))
 
 
-@built_in("vespo", "token_mean", needs="sequence", levels=TOKEN_LEVEL, applies=("weights",))
+@built_in("vespo", "token_mean", needs="sequence", levels=TOKEN_LEVEL, applies=("weights",), factor_by_sign=True)
 @dataclass(frozen=True)
 class Vespo:
     """REINFORCE under a gamma-shaped function of the whole sequence's importance weight (arXiv:2602.10693)."""

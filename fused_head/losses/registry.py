@@ -36,6 +36,8 @@ class Objective:
     takes_loops: bool = False
     # Whether it finds `gen_logps` and `gen_score_logps` in `extras`, and corrects for the sampler itself.
     takes_sampler: bool = False
+    # Whether the factor that a token gets from its sequence depends on the sign of its own advantage.
+    factor_by_sign: bool = False
     # The factors that it finds in `extras` and applies itself, in place of a product with its result.
     applies: tuple[str, ...] = ()
 

@@ -43,6 +43,7 @@ class Tokens:
 
     logps, entropy: the current policy's; differentiable.
     score_logps, logsumexp: its (n, K) log-probs at the call's `score_ids`, and its logits' logsumexp; differentiable.
+    divergence: its divergence from the call's teacher; differentiable.
     advantages: constants.
     log_ratio: `logps` less the old log-probs; without old ones it is 0, and still has its gradient.
     ratio: exp of `log_ratio`, or of its sequence's mean under `importance_sampling_level="sequence"`.
@@ -58,6 +59,7 @@ class Tokens:
     _sequences: Sequences | None = field(repr=False)
     _score_logps: Tensor | None = field(default=None, repr=False)
     _logsumexp: Tensor | None = field(default=None, repr=False)
+    _divergence: Tensor | None = field(default=None, repr=False)
     _mean_logits: Tensor | None = field(default=None, repr=False)
 
     @property
@@ -76,6 +78,12 @@ class Tokens:
     def logsumexp(self) -> Tensor:
         assert self._logsumexp is not None
         return self._logsumexp
+
+    @property
+    def divergence(self) -> Tensor:
+        if self._divergence is None:
+            raise ValueError("This loss reads divergence; pass distillation= to PolicyLoss, and a teacher to the call.")
+        return self._divergence
 
     def sequence_sum(self, values: Tensor) -> Tensor:
         """For each token, the sum of `values` over the live tokens of its sequence."""

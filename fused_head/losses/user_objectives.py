@@ -89,7 +89,8 @@ def _made_up_tokens(
     log_ratio, advantages = (values(1) - values(5)) / 2, values(2) - values(7) / 2 - 0.3 * live
     own = {**constants, **{name: values(3, shape, dtype) for name, shape, dtype in extras}}
     score_logps = -3 * values(4, (score_size,)) if score_size else None
-    return Tokens(-values(0), values(6), log_ratio, log_ratio.exp(), own, advantages, sequences, score_logps, values(8))
+    on_request = score_logps, values(8), values(9) if config.teacher.distillation else None
+    return Tokens(-values(0), values(6), log_ratio, log_ratio.exp(), own, advantages, sequences, *on_request)
 
 
 def _with_nan_where_masked(tokens: Tokens, live: Tensor) -> Tokens:

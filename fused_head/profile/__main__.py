@@ -5,17 +5,17 @@ import ast
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..engine import GradPrediction, Plan
+from ..engine import Plan
 from ..engine.memory import gradient_bytes
 from ..integrations.frameworks import find_hook
+from ..losses.distillation import DIVERGENCES
 from ..utils.checks import check_count, check_number
-from .plans import estimated_plan, watching_plans
+from .plans import estimated_plan, plan_of
 from .steps import Batch, HeadShape, Shape, Step, measure
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -92,8 +92,8 @@ def _shape(options: argparse.Namespace) -> Shape:
             f"the model has a vocabulary of {head.vocabulary:,}, and the teacher of {teacher.vocabulary:,}; if one "
             f"head is only padded further, pass --teacher-hidden-size {teacher.width}"
         )
-    if options.off_policy and (teacher or options.teacher_top_k):
-        raise ValueError("--off-policy is for a policy loss; leave it out with a teacher")
+    if options.off_policy and (teacher or options.teacher_top_k) and options.loss_type in (None, *DIVERGENCES):
+        raise ValueError("--off-policy is for a policy loss; leave it out, or pass such a --loss-type")
     tokens = options.tokens or (16_384 if gpu else 512)
     sequences = min(options.sequences, tokens)
     dtype = DTYPES[options.dtype or ("bfloat16" if gpu else "float32")]
@@ -125,24 +125,20 @@ def _row(name: str, make: Callable[[], Step], device: str) -> str:
     return _line(name, f"{1e3 * seconds:,.1f}", peak, gradients)
 
 
-def _measured(
-    shape: Shape, loss_type: str, options: dict[str, Any], timeline: Path | None
-) -> tuple[list[Plan], list[str]]:
-    batch, plans = Batch(shape), []
-    fused = partial(batch.fused, loss_type, options)
+def _measured(shape: Shape, loss_type: str, options: dict[str, Any], timeline: Path | None) -> tuple[Plan, list[str]]:
+    batch = Batch(shape)
+    plan = plan_of(batch, loss_type, options)
+
+    def fused() -> Step:
+        shape.require(plan.workspace)
+        return batch.fused(loss_type, options)
+
     if timeline:
         torch.cuda.memory._record_memory_history()
         fused()()
         torch.cuda.memory._dump_snapshot(str(timeline))
         torch.cuda.memory._record_memory_history(None)
-
-    def see(plan: Plan, _: GradPrediction) -> None:
-        plans.append(plan)
-        shape.require(plan.workspace)
-
-    with watching_plans(see):
-        rows = [_row("fused_head", fused, shape.device), _row("full logits", batch.full_logits, shape.device)]
-    return plans[-1:], rows
+    return plan, [_row("fused_head", fused, shape.device), _row("full logits", batch.full_logits, shape.device)]
 
 
 def _profile(options: argparse.Namespace) -> None:
@@ -151,17 +147,16 @@ def _profile(options: argparse.Namespace) -> None:
     if options.estimate:
         plan = estimated_plan(shape, loss_type, loss_options)
         gradients, where = gradient_bytes(plan.spec), "estimated for a GPU"
-        plans, rows = [plan], [_line("fused_head", "", plan.workspace + gradients, gradients)]
+        rows = [_line("fused_head", "", plan.workspace + gradients, gradients)]
     else:
-        plans, rows = _measured(shape, loss_type, loss_options, options.timeline)
+        plan, rows = _measured(shape, loss_type, loss_options, options.timeline)
         where = f"on {torch.cuda.get_device_name() if shape.device == 'cuda' else 'the CPU'}"
     print(
         f"{loss_type}, {shape.sequences} x {shape.length:,} tokens, H = {shape.head.width:,}, "
         f"V = {shape.head.vocabulary:,}, {shape.dtype}, {where}"
     )
-    for plan in plans:
-        print(f"Schedule: {plan.schedule.name} ({plan.schedule.value}), because {plan.reason}.")
-        print(f"Chunks of up to {plan.size:,}, in a workspace of at most {plan.workspace / 2**20:,.1f} MiB.")
+    print(f"Schedule: {plan.schedule.name} ({plan.schedule.value}), because {plan.reason}.")
+    print(f"Chunks of up to {plan.size:,}, in a workspace of at most {plan.workspace / 2**20:,.1f} MiB.")
     print(
         LINE.format("", "" if options.estimate else "ms", "peak MiB", "gradients MiB", "workspace MiB"), *rows, sep="\n"
     )

@@ -1,49 +1,37 @@
-"""The plan that the engine makes for a call, watched while the call runs or found without running it."""
+"""The plan that the engine makes for a step, found without running it."""
 
-import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..engine import EngineOptions, GradPrediction, Plan
+from ..engine import EngineOptions, Plan
 from ..engine.devices import tiling_for
 from ..engine.plan import check_limits, plan_call
 from ..engine.problem import Spec, copy_bytes
+from ..inputs import Arguments
 from ..inputs.arguments import MAX_TOKENS
 from ..policy_loss import PolicyLoss
 from ..utils.checks import by_name
 from .steps import Batch, Shape
 
-logger = logging.getLogger("fused_head")
 # Other cards' tiles only pad a chunk's rows differently.
 HOPPER = (9, 0)
 
 
-@contextmanager
-def watching_plans(see: Callable[[Plan, GradPrediction], None]) -> Iterator[None]:
-    """The engine logs each plan before it allocates, so `see` can stop the call by raising."""
-
-    def keep(record: logging.LogRecord) -> bool:
-        see(vars(record)["plan"], vars(record)["prediction"])
-        return False
-
-    level = logger.level
-    logger.setLevel(logging.DEBUG)
-    logger.addFilter(keep)
-    try:
-        yield
-    finally:
-        logger.removeFilter(keep)
-        logger.setLevel(level)
+def plan_of(batch: Batch, loss_type: str, options: Mapping[str, Any], on_gpu: EngineOptions | None = None) -> Plan:
+    """On the batch's device, or else `on_gpu` with those options."""
+    loss_fn, arguments = batch.call(loss_type, options)
+    loss = loss_fn._prepare(loss_fn._config, Arguments(**arguments), step=None)
+    spec = loss.problem.spec if on_gpu is None else _on_gpu(loss.problem.spec, on_gpu)
+    check_limits(spec)
+    return plan_call(spec, loss.prediction())
 
 
 def estimated_plan(shape: Shape, loss_type: str, options: Mapping[str, Any]) -> Plan:
-    """The plan on a GPU. The loss checks a call on the CPU, and is stopped as soon as the engine has it."""
-    engine_options = by_name(EngineOptions, options)
+    """The plan on a GPU, from a batch on the CPU that takes no memory."""
     if (tokens := shape.sequences * shape.length) > MAX_TOKENS:
         raise ValueError(f"--tokens is {tokens:,}, and the limit for one call is {MAX_TOKENS:,}")
     if shape.teacher_top_k and options.get("cross_entropy_coef") and options.get("temperature", 1) != 1:
@@ -51,24 +39,8 @@ def estimated_plan(shape: Shape, loss_type: str, options: Mapping[str, Any]) -> 
             "--estimate covers one pass over the vocabulary, and a teacher's top K with both cross_entropy_coef and a "
             "temperature takes two; measure it without --estimate"
         )
-
-    def stop(plan: Plan, prediction: GradPrediction) -> None:
-        raise _Planned(plan.spec, prediction)
-
-    step = _Unallocated(replace(shape, device="cpu")).fused(
-        loss_type, {**options, "max_workspace": None, "backend": "torch"}
-    )
-    try:
-        with watching_plans(stop):
-            step()
-    except _Planned as planned:
-        spec, prediction = planned.args
-    check_limits(spec := _on_gpu(spec, engine_options))
-    return plan_call(spec, prediction)
-
-
-class _Planned(Exception):
-    pass
+    batch, on_cpu = _Unallocated(replace(shape, device="cpu")), {**options, "max_workspace": None, "backend": "torch"}
+    return plan_of(batch, loss_type, on_cpu, on_gpu=by_name(EngineOptions, options))
 
 
 class _Unallocated(Batch):

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from ..distillation_loss import DistillationLoss
 from ..engine import Head
+from ..loss_module import LossModule
+from ..losses.distillation import DIVERGENCES
 from ..losses.registry import find
 from ..policy_loss import PolicyLoss
 from ..stats import token_stats
@@ -64,19 +66,25 @@ class Batch:
         self.ids = torch.randint(shape.head.vocabulary, self.positions, device=shape.device)
         self.advantages = torch.randn(shape.sequences, device=shape.device)
 
-    def fused(self, loss_type: str, options: Mapping[str, Any]) -> Step:
-        hidden, distils = self.hidden, self.teacher or self.shape.teacher_top_k
+    def call(self, loss_type: str, options: Mapping[str, Any]) -> tuple[LossModule, dict[str, Any]]:
+        """The loss and its arguments."""
+        distils = loss_type in DIVERGENCES
         default = "token_mean" if distils else find(loss_type).normalizer
         if options.get("normalizer", default) == "constant_length":
             options = {"max_completion_length": self.shape.length, **options}
         loss_fn = (DistillationLoss if distils else PolicyLoss)(loss_type, **options)
+        arguments = dict(hidden=self.hidden, head=self.head, token_ids=self.ids)
         if isinstance(loss_fn, PolicyLoss):
-            inputs, hidden = self._rollout(loss_fn), hidden[None] if find(loss_type).takes_loops else hidden
-        elif self.teacher:
-            inputs = dict(zip(("teacher_hidden", "teacher_head"), self.teacher, strict=True))
-        else:
-            inputs = dict(zip(("teacher_ids", "teacher_logps"), self._top(self.shape.teacher_top_k or 0), strict=True))
-        return lambda: self._gradients(loss_fn(hidden, self.head, self.ids, **inputs).loss)
+            arguments |= self._rollout(loss_fn)
+        if self.teacher:
+            arguments["teacher_hidden"], arguments["teacher_head"] = self.teacher
+        elif self.shape.teacher_top_k:
+            arguments["teacher_ids"], arguments["teacher_logps"] = self._top(self.shape.teacher_top_k)
+        return loss_fn, arguments
+
+    def fused(self, loss_type: str, options: Mapping[str, Any]) -> Step:
+        loss_fn, arguments = self.call(loss_type, options)
+        return lambda: self._gradients(loss_fn(**arguments).loss)
 
     def full_logits(self) -> Step:
         """The objective costs next to nothing beside the logits, so REINFORCE or the forward KL stands for them all."""
@@ -123,6 +131,8 @@ class Batch:
         inputs = dict.fromkeys(names, self._logps(loss_fn)) if names else {}
         if objective.takes_sampler:
             inputs["score_ids"], inputs["gen_score_logps"] = self._top(min(SAMPLER_IDS, self.shape.head.vocabulary))
+        if objective.takes_loops:
+            inputs["hidden"] = self.hidden[None]
         return inputs | {"advantages": self.advantages if objective.takes_advantages else None}
 
     def _gradients(self, loss: Tensor) -> list[Tensor]:

@@ -27,8 +27,8 @@ def dense_divergence(student, teacher, form, labels, **inputs):
     logq, logp = ((each(**inputs).logits[:, :-1].double() / TEMPERATURE).log_softmax(-1) for each in (student, teacher))
     logp, live = logp.detach(), labels[:, 1:] != -100
     if form == "top":
-        ids = logp.topk(TOP).indices
-        logq, logp = (dense.top_k_outcomes(each.gather(-1, ids), "bucket") for each in (logq, logp))
+        best, ids = logp.topk(TOP)
+        logq, logp = dense.top_k_outcomes(logq, ids, best, "bucket")
     return dense.divergence("jsd", logq, logp, 0.5) * live, live
 
 

@@ -45,6 +45,12 @@ class LogitsGrad(NamedTuple):
     def times(self, factors: Tensor) -> "LogitsGrad":
         return LogitsGrad(self.matrix, self.row_scale * factors)
 
+    def plus(self, other: "LogitsGrad") -> "LogitsGrad":
+        """In place. Both have positive scales, whose sum is the result's, so that float16 cannot overflow."""
+        total = self.row_scale + other.row_scale
+        own, others = ((scale / total).nan_to_num(0)[:, None] for scale in (self.row_scale, other.row_scale))
+        return LogitsGrad(self.matrix.mul_(own).addcmul_(other.matrix, others), total)
+
 
 class Segments(NamedTuple):
     """Ranges of a list of weighted terms, in order from 0. The terms between and after them have a weight of 0."""

@@ -160,7 +160,8 @@ class TorchBackend(Backend):
             if coefficients is None:
                 continue
             on = DivergenceCoefficients(*coefficients[:, strip, None])
-            on_q = on.logps if kind == "forward_kl" else on.logps + on.divergence * (on.rest + own_derivative)
+            on_q = on.logps - on.logsumexp
+            on_q = on_q if kind == "forward_kl" else on_q + on.divergence * (on.rest + own_derivative)
             gradient = derivatives.mul_(on.divergence).sub_(logq.exp_().mul_(on_q))
             if untempered:
                 gradient -= terms.mul_(on.untempered)
@@ -171,7 +172,7 @@ class TorchBackend(Backend):
             else:
                 own = own_derivative * not_q - row.q_logp.exp() * on.rest
             own = on.divergence * own + on.logps * not_q + on.untempered * on.untempered_rest
-            write_entries(gradient, ids[:, None], own)
+            write_entries(gradient, ids[:, None], own + on.logsumexp * row.q_logp.exp())
             out[strip] = gradient.mul_(1 - z.square()) if self.capped else gradient
         return torch.cat(sums, 1), out
 
@@ -246,18 +247,14 @@ def _divergence_terms(kind: str | None, row: DivergenceRow, logq: Tensor, logp: 
     if kind == "reverse_kl":
         derivatives = _times(q, gap)
         return derivatives - (q - p), derivatives
-    # The logarithm of the mixture over the larger of the two.
-    q_is_larger, size = gap >= 0, gap.abs()
-    smaller_share, larger_share = (
-        row.p_share.where(q_is_larger, row.q_share),
-        row.q_share.where(q_is_larger, row.p_share),
-    )
-    change = smaller_share * (-size).expm1()
-    mixture = torch.where(
-        change > -0.5, change.log1p(), torch.addcmul(larger_share, smaller_share, (-size).exp()).log_()
-    )
-    derivatives = row.q_share * _times(q, gap.clamp(max=0) - mixture)
-    return derivatives - row.p_share * _times(p, gap.clamp(min=0) + mixture), derivatives
+    # The logarithm of the mixture over whichever of the two makes up more of it.
+    over_q = gap >= (row.p_share / row.q_share).log()
+    share, other_share = row.q_share.where(over_q, row.p_share), row.p_share.where(over_q, row.q_share)
+    to_other = torch.where(over_q, -gap, gap)
+    change = other_share * to_other.expm1()
+    mixture = torch.where(change > -0.5, change.log1p(), torch.addcmul(share, other_share, to_other.exp()).log_())
+    derivatives = row.q_share * _times(q, gap.masked_fill(over_q, 0) - mixture)
+    return derivatives - row.p_share * _times(p, gap.masked_fill(~over_q, 0) + mixture), derivatives
 
 
 def _times(probabilities: Tensor, values: Tensor) -> Tensor:

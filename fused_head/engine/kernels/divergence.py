@@ -37,20 +37,21 @@ def _terms(
         derivative = _times(q, gap) * LN2
         value = derivative - (q - p)
     else:
-        # The logarithm of the mixture over the larger of the two.
-        share, other_share = tl.where(gap >= 0, row.p_share, row.q_share), tl.where(gap >= 0, row.q_share, row.p_share)
-        size = tl.abs(gap)
-        ratio = tl.exp2(-size)
-        fall = ratio - 1
+        # The logarithm of the mixture over whichever of the two makes up more of it.
+        over_q = gap >= _log2(row.p_share / row.q_share)
+        share, other_share = tl.where(over_q, row.q_share, row.p_share), tl.where(over_q, row.p_share, row.q_share)
+        to_other = tl.where(over_q, -gap, gap)
+        ratio = tl.exp2(to_other)
+        rise = ratio - 1
         if TARGET:
             # Only its gap is known to well below float32's step at 1, so only it needs the series.
-            x = size * -LN2
-            fall = tl.where(size < 2**-6, x * (1 + x * (1 / 2 + x * (1 / 6))), fall)
-        change = share * fall
+            x = to_other * LN2
+            rise = tl.where(tl.abs(gap) < 2**-6, x * (1 + x * (1 / 2 + x * (1 / 6))), rise)
+        change = other_share * rise
         series = change * tl.fma(tl.fma(tl.fma(change, -LOG2E / 4, LOG2E / 3), change, -LOG2E / 2), change, LOG2E)
-        mixture = tl.where(change > -1 / 32, series, _log2(tl.fma(share, ratio, other_share)))
-        derivative = (row.q_share * LN2) * q * (tl.minimum(gap, 0.0) - mixture)
-        value = derivative - (row.p_share * LN2) * p * (tl.maximum(gap, 0.0) + mixture)
+        mixture = tl.where(tl.abs(change) < 1 / 32, series, _log2(tl.fma(other_share, ratio, share)))
+        derivative = (row.q_share * LN2) * q * (tl.where(over_q, 0.0, gap) - mixture)
+        value = derivative - (row.p_share * LN2) * p * (tl.where(over_q, gap, 0.0) + mixture)
     return q, value, derivative
 
 
@@ -93,7 +94,8 @@ def divergence_rows(
         on = DivergenceCoefficients(*load_fields(coefficients + index, count, index < count, COEFFICIENTS))
         # A plain division would be fused into a difference of two such quotients, which equal heads would not make 0.
         not_q, not_p = tl.div_rn(row.q_rest, row.q_total), tl.div_rn(row.p_rest, row.p_total)
-        on_q, target = on.logps, on.logps * not_q + on.untempered * on.untempered_rest
+        on_q = on.logps - on.logsumexp
+        target = on.logps * not_q + on.logsumexp * own_q + on.untempered * on.untempered_rest
         if KIND == "forward_kl":
             target += on.divergence * tl.where(not_q < 0.5, not_p - not_q, own_derivative)
         else:

@@ -51,7 +51,7 @@ def forward(backend: Backend, plan: Plan, prediction: GradPrediction) -> tuple[l
     for rows in plan.chunks:
         # The earlier chunk's teacher and gradient must be freed first.
         chunk = grad = None
-        chunk = forward_chunk(backend, rows, buffer, gradient_follows=rows != last)
+        chunk = forward_chunk(backend, rows, buffer, gradient_follows=rows != last and not prediction.reads_divergence)
         if plan.only_logps:
             grad = backend.differentiate(chunk, Stats(torch.ones_like(chunk.rows.logit_multiplier)))
             hidden_grad.write(rows, grad)
@@ -167,12 +167,10 @@ def _check(
 
     def checked_factor() -> float | None:
         factor, agrees = read()
-        return factor if agrees or comparison.excess_is_negligible(_row_norms(inputs, stats)) else None
+        if agrees:
+            return factor
+        lengths = inputs.hidden[:, -inputs.weight.shape[1] :].norm(dim=1)
+        norms = torch.stack([inputs.logit_multiplier, inputs.logit_multiplier * lengths])
+        return factor if comparison.excess_is_negligible(norms, (stats.truncated or stats.softmax).logps) else None
 
     return checked_factor
-
-
-def _row_norms(inputs: Inputs, stats: RowStats) -> Tensor:
-    """The norm of each log-prob's derivative with respect to its logits, to a factor of 1.5, and to the weight."""
-    logits = -(stats.truncated or stats.softmax).logps.double().expm1() * inputs.logit_multiplier
-    return torch.stack([logits, logits * inputs.hidden[:, -inputs.weight.shape[1] :].norm(dim=1)])
