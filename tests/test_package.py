@@ -118,13 +118,15 @@ def test_the_options_of_policy_loss_and_their_defaults():
 
 
 def test_public_names_of_the_integrations():
-    from fused_head.integrations import liger, trl, verl
+    from fused_head.integrations import liger, megatron, trl, verl
 
     assert (liger.__all__, trl.__all__, verl.__all__) == (
         ["LigerFusedLinearGRPOLoss", "LigerFusedLinearJSDLoss"],
         ["GRPOTrainer", "accelerate_trainer"],
         ["enable"],
     )
+    assert megatron.__all__ == ["output_processor"]
+    assert plain_signature(megatron.output_processor) == "head_fn=None, *, engine_options=None"
     assert (
         plain_signature(trl.accelerate_trainer) == "trainer, *, max_workspace=None, backend='auto', engine_options=None"
     )
