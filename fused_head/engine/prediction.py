@@ -97,7 +97,8 @@ class Comparison:
 
     def __init__(self, predicted: Stats, arrived: Stats, unchecked: slice) -> None:
         count, limits = len(arrived.logps), torch.finfo(arrived.logps.dtype)
-        expected_columns, actual_columns = [], []
+        expected_columns: list[Tensor] = []
+        actual_columns: list[Tensor] = []
         self._unbounded: list[int] = []
         for name, expected, actual in zip(Stats._fields, predicted, arrived, strict=True):
             if (example := actual if expected is None else expected) is None:
