@@ -3,7 +3,7 @@
 from .cross_entropy import linear_cross_entropy
 from .distillation_loss import DistillationLoss
 from .engine import Head
-from .integrations.transformers import attach, detach
+from .integrations.transformers import accelerate_model, attach, detach
 from .losses import Tokens, objective
 from .output import DistillationOutput, LossOutput, TokenStats
 from .policy_loss import PolicyLoss
@@ -20,6 +20,7 @@ __all__ = [
     "PolicyLoss",
     "TokenStats",
     "Tokens",
+    "accelerate_model",
     "attach",
     "detach",
     "linear_cross_entropy",

@@ -1,5 +1,6 @@
-"""`attach` and `detach`. They use a model's own forward, and import nothing from transformers."""
+"""`attach`, `accelerate_model` and `detach`. They use a model's own forward, and need no import of transformers."""
 
+from .acceleration import accelerate_model
 from .attachment import attach, detach
 
-__all__ = ["attach", "detach"]
+__all__ = ["accelerate_model", "attach", "detach"]

@@ -38,6 +38,13 @@ class Attachment:
     routes: dict[str, Route] = field(default_factory=dict)
     hooks: list[RemovableHandle] = field(default_factory=list)
     probes: ProbeResults = field(default_factory=ProbeResults)
+    # The `ModelLoss` of `accelerate_model`.
+    loss: Any = None
+
+    def set_loss(self, loss: Any) -> None:
+        if self.loss is not None:
+            self.loss.hook.remove()
+        self.loss = loss
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Attachment":
         return Attachment(**deepcopy(vars(self), memo))
@@ -74,13 +81,14 @@ def attach(model: Model) -> Model:
 
 
 def detach(model: Model) -> Model:
-    """Undo `attach`."""
+    """Undo `attach` and `accelerate_model`."""
     base = _causal_model(model)
     attachment = attachment_of(base)
     _remove_hooks(attachment)
     label_head(base, None)
     # A wrapper of ours that another library has wrapped stays, and passes every call on.
     attachment.routes.clear()
+    attachment.set_loss(None)
     while (function := getattr(base.forward, "__func__", None)) in attachment.wrapped:
         base.forward = attachment.wrapped[function]
     if function is type(base).forward:
@@ -133,6 +141,11 @@ def _wrapper(model: nn.Module, inner: Callable[..., Any]) -> Any:
                 attachment.forward = attachment.wrapped[forward]
                 return route(self, *args, **kwargs)
             kwargs.pop(keyword, None)
+        if attachment.loss is not None:
+            if attachment.loss.takes(self, args, kwargs):
+                attachment.forward = attachment.wrapped[forward]
+                return attachment.loss(self, *args, **kwargs)
+            kwargs.pop("skip_logits", None)
         return attachment.wrapped[forward](*args, **kwargs)
 
     # `generate` checks its arguments against the signature.

@@ -41,6 +41,8 @@ class ProbeResults:
     # What `attach` found, if the model could run then. The model may still change until the first call.
     early_transform: Transform | None = None
     leaks: dict[tuple[Any, ...], str | None] = field(default_factory=dict)
+    # The forms of call in which the model's own loss is that of `accelerate_model`.
+    losses: set[tuple[Any, ...]] = field(default_factory=set)
 
 
 class Watched:
@@ -139,7 +141,12 @@ class Targets:
 def run_head_fn(
     model: Any, forward: Callable[..., Any], probes: ProbeResults, /, *args: Any, head_fn: Any, **kwargs: Any
 ) -> tuple[Any, Any]:
-    inputs, targets = _by_name(model, args, head_fn, kwargs)
+    function = head_fn.function if isinstance(head_fn, Watched) else head_fn
+    if not callable(function):
+        raise TypeError("head_fn must be a function, such as token_stats or partial(loss_fn, advantages=advantages).")
+    inputs = by_name(model, args, kwargs)
+    targets = Targets(inputs, function)
+    inputs = {name: value for name, value in inputs.items() if name not in ("labels", "shift_labels")}
     if has_fixed_shapes(targets.labels):
         result, output = _run_traced(model, inputs, targets, head_fn)
     else:
@@ -154,19 +161,16 @@ def run_head_fn(
     if isinstance(head_fn, Watched):
         head_fn.result = result
     rest = {name: value for name, value in output.items() if name != "logits"}
-    as_dict = model.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
-    return result, type(output)(**rest) if as_dict else tuple(rest.values())
+    return result, type(output)(**rest) if returns_dict(model, inputs) else tuple(rest.values())
 
 
-def _by_name(model: Any, args: tuple[Any, ...], head_fn: Any, kwargs: Inputs) -> tuple[Inputs, Targets]:
-    """The model's arguments, all by name and without labels, and what to score."""
+def returns_dict(model: Any, inputs: Inputs) -> bool:
+    return model.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
+
+
+def by_name(model: Any, args: tuple[Any, ...], kwargs: Inputs) -> Inputs:
     names = _parameters(model) if args else ()
-    inputs = dict(**dict(zip(names[: len(args)], args, strict=True)), **kwargs)
-    function = head_fn.function if isinstance(head_fn, Watched) else head_fn
-    if not callable(function):
-        raise TypeError("head_fn must be a function, such as token_stats or partial(loss_fn, advantages=advantages).")
-    without_labels = {name: value for name, value in inputs.items() if name not in ("labels", "shift_labels")}
-    return without_labels, Targets(inputs, function)
+    return dict(**dict(zip(names[: len(args)], args, strict=True)), **kwargs)
 
 
 @torch.compiler.assume_constant_result

@@ -139,16 +139,22 @@ def _check_arguments(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str
         raise Unreproducible("its head takes more than the hidden states; use the model's own logits")
 
 
-def probe(model: Any, forward: Callable[..., Any], ids: Tensor, **inputs: Any) -> HeadCall:
-    """A forward pass that leaves no trace. Its result is the head's input."""
+@contextmanager
+def probing(model: nn.Module) -> Iterator[None]:
+    """A forward pass in here leaves no trace."""
     try:
         with torch.no_grad(), evaluating(model):
-            call = HeadCall(model, lambda hidden, _: hidden, thorough=True).run(
-                forward, input_ids=ids, **inputs | {"use_cache": False}
-            )
+            yield
     finally:
         # Autocast would reuse the weights that it has cast here, which have no gradient.
         torch.clear_autocast_cache()
+
+
+def probe(model: Any, forward: Callable[..., Any], ids: Tensor, **inputs: Any) -> HeadCall:
+    """Its result is the head's input."""
+    call = HeadCall(model, lambda hidden, _: hidden, thorough=True)
+    with probing(model):
+        call.run(forward, input_ids=ids, **inputs | {"use_cache": False})
     if call.result.shape[:-1] != ids.shape:
         raise Unreproducible(f"its head takes {tuple(call.result.shape)} for input_ids of {tuple(ids.shape)}")
     return call
