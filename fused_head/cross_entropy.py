@@ -50,7 +50,8 @@ class CrossEntropyOptions(NamedTuple):
     label_smoothing: float
     z_loss_coef: float
     engine_options: dict[str, Any]
-    outputs: Collection[str] = ()  # further fields of `Stats`
+    outputs: Collection[str] = ()  # further fields of `Stats`; "picked_ids" is the likeliest id
+    token_scaling: bool = False  # each token's loss times its probability, taken as a constant
 
 
 class CrossEntropyResult(NamedTuple):
@@ -93,13 +94,16 @@ def _compute(
     total_weight = weights.sum() if options.reduction == "mean" else 1.0
     z_weights = z_weights * z_loss_coef / (z_weights.sum().clamp(min=1) if options.reduction == "mean" else 1)
 
+    def scaled(values: Tensor, stats: Stats) -> Tensor:
+        return values * stats.logps.detach().exp() if options.token_scaling else values
+
     def predict(rows: slice, stats: Stats) -> Stats:
         gradient = Stats(weights[rows] * ((smoothing - 1) / total_weight))
-        if stats.logsumexp is None or not with_gradient:
-            return gradient
-        on_mean = torch.full_like(stats.logps, -smoothing) / total_weight
-        on_logsumexp = torch.addcmul(-mean_class_weight * on_mean, z_weights[rows], stats.logsumexp, value=2)
-        return gradient._replace(logsumexp=on_logsumexp, mean_logits=on_mean if smoothing else None)
+        if stats.logsumexp is not None:
+            on_mean = torch.full_like(stats.logps, -smoothing) / total_weight
+            on_logsumexp = torch.addcmul(-mean_class_weight * on_mean, z_weights[rows], stats.logsumexp, value=2)
+            gradient = gradient._replace(logsumexp=on_logsumexp, mean_logits=on_mean if smoothing else None)
+        return map_tensors(lambda values: scaled(values, stats), gradient)
 
     is_known = options.reduction != "none"
     stats = batch.run(
@@ -111,7 +115,9 @@ def _compute(
     def shaped(values: Tensor) -> Tensor:
         return layout.unflatten(values).reshape(target.shape + values.shape[1:])
 
-    reduced = torch.sum if is_known else shaped
+    def reduced(values: Tensor) -> Tensor:
+        return scaled(values, stats).sum() if is_known else shaped(scaled(values, stats))
+
     loss = reduced(loss) / total_weight if options.reduction == "mean" else reduced(loss)
     z_loss = None if z_loss is None else reduced(z_loss)
     by_token = map_tensors(shaped, stats) if options.outputs else stats
@@ -157,7 +163,8 @@ def _batch(
         arguments,
         EngineOptions(**options.engine_options),
         temperature=1.0,
-        outputs=[*outputs, *options.outputs],
+        top_logps=1 if "picked_ids" in options.outputs else None,
+        outputs=[*outputs, *(name for name in options.outputs if name != "picked_ids")],
         class_weights=weight,
         token_ids=TokenIds("target", ignore_index),
     )

@@ -32,6 +32,7 @@ SIGNATURES = {
     f"log_sum_sq_probs=False, {ENGINE}",
     fused_head.linear_cross_entropy: "input, linear_weight, target, *, linear_bias=None, weight=None, "
     "reduction='mean', ignore_index=-100, label_smoothing=0.0, z_loss_coef=0.0, **engine_options",
+    fused_head.accelerate_model: "model, *, label_smoothing=0.0, z_loss_coef=0.0, engine_options=None",
     DistillationLoss: "loss_type='forward_kl', **options",
     DistillationLoss.forward: "self, hidden, head, token_ids, *, mask=None, teacher_hidden=None, teacher_head=None, "
     "teacher_ids=None, teacher_logps=None, cu_seqlens=None, segment_ids=None, sequence_group=None, step=None",
@@ -99,6 +100,7 @@ def test_public_names():
         "PolicyLoss",
         "TokenStats",
         "Tokens",
+        "accelerate_model",
         "attach",
         "detach",
         "linear_cross_entropy",
@@ -121,7 +123,7 @@ def test_public_names_of_the_integrations():
     from fused_head.integrations import liger, megatron, trl, verl
 
     assert (liger.__all__, trl.__all__, verl.__all__) == (
-        ["LigerFusedLinearGRPOLoss", "LigerFusedLinearJSDLoss"],
+        ["LigerFusedLinearCrossEntropyLoss", "LigerFusedLinearGRPOLoss", "LigerFusedLinearJSDLoss"],
         ["GRPOTrainer", "accelerate_trainer"],
         ["enable"],
     )
