@@ -63,10 +63,6 @@ def inside_peft_wrapper(module: Any) -> nn.Module | None:
     """The module that runs, if `module` is peft's wrapper for `modules_to_save` or `trainable_token_indices`."""
     if _kind(module) == "peft.utils.other.TrainableTokensWrapper":
         return module.token_adapter
-    return saved_copy(module)
-
-
-def saved_copy(module: Any) -> nn.Module | None:
     if _kind(module) != "peft.utils.other.ModulesToSaveWrapper":
         return None
     copies = [name for name in module.active_adapters if name in module.modules_to_save]

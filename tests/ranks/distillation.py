@@ -1,9 +1,10 @@
-"""A student and a teacher that are both attached and sharded by FSDP2."""
+"""A student and a teacher that are both attached and sharded by FSDP."""
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from fused_head import attach
 
@@ -15,6 +16,19 @@ def fsdp2_distillation(unit):
     """`unit` says whether each head is in the "root" unit or in its "own"."""
     for lora in (False, True):
         check_distillation(unit, lora)
+    check_fsdp1_teacher(unit)
+
+
+def check_fsdp1_teacher(unit):
+    (student, alone), teacher, inputs = map(attach, models(lora=True)), attach(models(lora=True)[1]), batch()
+    sharded = FullyShardedDataParallel(
+        teacher,
+        auto_wrap_policy=lambda module, recurse, **_: recurse or (unit == "own" and module is teacher.lm_head),
+        device_id=torch.device("cpu"),
+        use_orig_params=True,
+    )
+    found, exact = (distil(student, teacher_arguments(model, "whole", inputs), inputs) for model in (sharded, alone))
+    torch.testing.assert_close(found.divergence, exact.divergence)
 
 
 def check_distillation(unit, lora):

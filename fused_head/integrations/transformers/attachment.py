@@ -23,8 +23,6 @@ from .logits import Transform, Unreproducible
 Model = TypeVar("Model", bound=nn.Module)
 ATTRIBUTE = "_fused_head"
 BYPASSED = "head_fn was ignored, since the model's forward was replaced after attach; call attach(model) again."
-# Takes the model and a call's arguments, among which is the keyword that it is registered for.
-Route = Callable[..., Any]
 
 
 @dataclass
@@ -35,7 +33,8 @@ class Attachment:
     forward: Callable[..., Any]
     # The forward under each wrapper of ours. There are several once another library has wrapped or replaced one.
     wrapped: dict[Callable[..., Any], Callable[..., Any]] = field(default_factory=dict)
-    routes: dict[str, Route] = field(default_factory=dict)
+    # Each takes the model and a call's arguments, among which is the keyword that it is registered for.
+    routes: dict[str, Callable[..., Any]] = field(default_factory=dict)
     hooks: list[RemovableHandle] = field(default_factory=list)
     probes: ProbeResults = field(default_factory=ProbeResults)
     # The `ModelLoss` of `accelerate_model`.
