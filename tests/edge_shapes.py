@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from . import test_distillation, test_score_ids
+from . import test_cross_entropy, test_distillation, test_score_ids
 from .cases import check_loss, check_stats, make_case, our_stats
 
 SHAPES = [((1, 1), 1, 2), ((1, 3), 7, 129), ((2, 70), 100, 257), ((3, 47), 1030, 1031), ((3, 701), 9, 11)]
@@ -31,6 +31,13 @@ def exercise(shape, width, vocabulary):
     for kind, weights in (("forward_kl", None), ("jsd", case.noise(5))):
         with warnings.catch_warnings(action="ignore"):
             test_distillation.check(case, teacher, kind, weights=weights, backend="triton", chunk_size=37)
+    if vocabulary > 6:
+        top = test_distillation.top(case.but(hidden=case.hidden / 2))
+        test_distillation.check(case, top, "reverse_kl", backend="triton", chunk_size=37)
+    for transform in ({}, dict(softcap=40.0)):
+        test_cross_entropy.check(case.but(transform=transform), label_smoothing=0.1, backend="triton", chunk_size=37)
+    wide = case.but(weight=case.weight.float() * 1.001)
+    check_loss(wide, "gspo", wide.rollout("old"), backend="triton", chunk_size=37, epsilon_low=9, epsilon_high=9)
     print(shape, width, vocabulary, "done", flush=True)
 
 

@@ -34,7 +34,14 @@ MAY_IMPORT = {
     **{name: {"utils", "engine", "inputs", "losses", *API} for name in API},
     "integrations": {
         *fused_head.__all__,
-        *("utils", "options.checked_engine_options", "inputs.IGNORED_ID", "inputs.modules", "inputs.model_inputs"),
+        *(
+            "utils",
+            "cross_entropy",
+            "options.checked_engine_options",
+            "inputs.IGNORED_ID",
+            "inputs.modules",
+            "inputs.model_inputs",
+        ),
         *("engine.LowRankHead", "engine.WarnOnce"),
     },
     "integrations.losses": {"utils", "engine", "inputs", "losses", *API},

@@ -85,7 +85,7 @@ class Backend(ABC):
         if any(tensor is not None and not tensor.untyped_storage().nbytes() for tensor in (*parts, inputs.bias)):
             raise RuntimeError(
                 "A head's weight or bias has been freed, as FSDP does outside that head's forward. For a sharded "
-                "teacher, pass a copy of them, made inside its head_fn."
+                "teacher, return the head from its head_fn, and call that model under torch.no_grad()."
             )
         return self._operand(parts, self._split)
 
