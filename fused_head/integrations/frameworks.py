@@ -1,7 +1,12 @@
-"""Finding a framework's hooks, and the error for one that is missing."""
+"""Finding and patching a framework's hooks, and the error for one that is missing."""
 
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from importlib import import_module
+from importlib.machinery import PathFinder
 from importlib.metadata import PackageNotFoundError, version
+from importlib.resources import files
 from typing import Any
 
 
@@ -24,3 +29,28 @@ def find_hook(module: str, name: str) -> Any:
         return getattr(import_module(module), name)
     except (ImportError, AttributeError) as error:
         raise missing_hook(module.partition(".")[0], f"{module}.{name}") from error
+
+
+def patch_on_import(patches: Mapping[str, Callable[[Any], None]]) -> None:
+    """Give each named module to its function, once: now if it has been imported, and otherwise as soon as it is."""
+    for name in patches:
+        framework, _, rest = name.partition(".")
+        if not files(framework).joinpath(f"{rest.replace('.', '/')}.py").is_file():
+            raise missing_hook(framework, name)
+    if not any(isinstance(finder, _PatchingFinder) and finder.patches is patches for finder in sys.meta_path):
+        for name in patches.keys() & sys.modules.keys():
+            patches[name](sys.modules[name])
+        sys.meta_path.insert(0, _PatchingFinder(patches))
+
+
+@dataclass(eq=False)
+class _PatchingFinder:
+    patches: Mapping[str, Callable[[Any], None]]
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name not in self.patches:
+            return None
+        spec: Any = PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: execute(module) or self.patches[name](module)
+        return spec

@@ -1,34 +1,38 @@
-"""The verl plug-in, against verl's own heads."""
+"""The verl plug-in, against verl's own heads and against its engine on full logits."""
 
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
+from copy import deepcopy
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec, module_from_spec
-from types import ModuleType, SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
-from bench.peers import bare_import
 from fused_head.integrations import verl as plugin
 
 from ..cases import DEVICE, dense_stats, make_case, probe_loss, relative_error, results
-from .models import batch, dense_logps, gradient_error, gradients, tiny
+from .models import gradient_error, gradients, tiny
 
 pytestmark = pytest.mark.skipif(find_spec("verl") is None, reason="needs verl")
+if find_spec("verl") is not None:
+    # Before another test imports a part of verl without the packages around it.
+    import_module("verl")
 BOTH = ("logps", "entropy")
 
 
 @pytest.fixture
 def heads(monkeypatch):
     """Both of verl's modules. Whatever a test patches in them is put back."""
-    plain, kernel = bare_import(plugin.TORCH_MODULE), bare_import(plugin.TRITON_MODULE)
+    plain, kernel = import_module(plugin.TORCH_MODULE), import_module(plugin.TRITON_MODULE)
     monkeypatch.setattr(plain.FusedLinearForPPO, "forward", plain.FusedLinearForPPO.forward)
     monkeypatch.setattr(kernel, "linear_cross_entropy", kernel.linear_cross_entropy)
-    monkeypatch.setattr(plugin, "_options", {})
-    return plain, kernel
+    yield plain, kernel
+    plugin.ENGINE_OPTIONS.clear()
 
 
 def run(head, case, *arguments):
@@ -64,45 +68,161 @@ def test_the_triton_head(heads, reduction):
         assert found[name].shape == expected.shape and relative_error(found[name], expected.double()) < 1e-2, name
 
 
-def fused_forward(model, head):
-    """verl's own replacement for the model's forward."""
-    plugin.enable()
-    forward = getattr(bare_import("verl.models.transformers.dense_common"), f"forward_with_{head}_backend")
-    return forward(model, batch()["input_ids"], use_cache=False, return_dict=True).log_probs.view(3, -1)[:, :-1]
+@pytest.fixture
+def runs(heads, monkeypatch):
+    pytest.importorskip("peft")
+    runs = import_module("tests.integrations.verl_runs")
+    plugin.enable(engine_options={"chunk_size": runs.CHUNK})
+    monkeypatch.setattr(plugin.scoring.WARNING, "warned", False)
+    return runs
 
 
-def adapted(**on_head):
-    peft, model = pytest.importorskip("peft"), tiny()
-    peft.get_peft_model(model, peft.LoraConfig(**dict(target_modules=["q_proj"]) | on_head))
-    return model
+def model_of(family="llama", **lora):
+    model = tiny(family, vocab_size=104)
+    with torch.no_grad():
+        model.lm_head.weight /= 4
+    if not lora:
+        return model
+    peft = import_module("peft")
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, init_lora_weights=False, **lora))
 
 
-@pytest.mark.parametrize("head", ["torch", "triton"])
+def check(runs, loss, matmuls, model=None, rows=None, **settings):
+    """Our outputs, metrics and gradients in float32 are about as near to stock verl's in float64 as its own are."""
+    model, rows = model or model_of(), rows or runs.rollouts()
+    settings, live = {"calculate_entropy": True} | settings, runs.scored(rows)
+
+    def run(engine):
+        value, outputs, metrics = runs.forward_step(engine, runs.batch_of(rows, **settings), loss)
+        found = {name: values[live].double() for name, values in outputs.items()}
+        metrics = [getattr(metrics[name], "values", [metrics[name]])[0] for name in sorted(metrics)]
+        found["metrics"] = torch.tensor([value.item(), *metrics], dtype=torch.float64)
+        return found, loss and gradients(engine.module, value)
+
+    exact, stock = (run(runs.bare_engine(deepcopy(model).to(dtype), False)) for dtype in (torch.float64, torch.float32))
+    engine = runs.bare_engine(model, True)
+    # The first call checks the head with a few products of its own.
+    runs.forward_step(engine, runs.batch_of(runs.rollouts()), None)
+    with runs.HeadMatmuls() as counted:
+        ours = run(engine)
+    assert counted.tokens == matmuls * live.sum() and ours[0].keys() == exact[0].keys()
+    for name, expected in exact[0].items():
+        bound = 4 * max((stock[0][name] - expected).norm(), 2**-24 * expected.norm())
+        assert (ours[0][name] - expected).norm() <= bound, name
+    if loss:
+        assert gradient_error(ours[1], exact[1]) < 4 * gradient_error(stock[1], exact[1]) < 1e-4
+
+
+@pytest.mark.parametrize("form", ["nested", "padded"])
+@pytest.mark.parametrize("packed", [True, False], ids=["packed", "in rows"])
+@pytest.mark.parametrize("training", [True, False], ids=["training", "scoring"])
+def test_prompts_and_tools_cost_no_matmul(runs, form, packed, training):
+    settings = dict(form=form, use_remove_padding=packed, calculate_sum_pi_squared=True)
+    rows = runs.rollouts(temperatures=True)
+    check(runs, runs.loss_of() if training else None, 3 if training else 1, rows=rows, **settings)
+
+
 @pytest.mark.parametrize(
-    ("model", "cause"),
+    ("mode", "options"),
     [
-        (partial(tiny, "gemma2"), "final_logit_softcapping=5"),
-        (partial(tiny, "granite"), "logits_scaling=3"),
-        (partial(tiny, "cohere"), "logit_scale=0.3"),
-        (partial(tiny, "minicpm3"), "logits_scaling=2"),
-        (partial(tiny, "inkling_text"), "unpadded_vocab_size=93"),
-        (partial(tiny, "phi"), "the head's bias"),
-        (partial(adapted, target_modules=["lm_head"]), "peft.tuners.lora"),
-        (partial(adapted, trainable_token_indices={"lm_head": [5]}), "peft.tuners.trainable_tokens"),
+        *((mode, {}) for mode in sorted(plugin.scoring.BY_TOKEN | plugin.scoring.BY_SEQUENCE)),
+        ("vanilla", dict(loss_agg_mode="seq-mean-token-mean", kl_loss_type="k3+")),
+        ("vanilla", dict(loss_agg_mode="seq-mean-token-sum-norm", entropy_coeff=0)),
     ],
+    ids=str,
 )
-def test_a_head_that_is_more_than_its_weight_is_refused(heads, head, model, cause):
-    with pytest.raises(ValueError, match=f"leaves out .*{cause}.*use_fused_kernels=False"):
-        fused_forward(model(), head)
+def test_verl_s_losses_take_three_matmuls(runs, mode, options):
+    check(runs, runs.loss_of(mode, **options), 3)
+
+
+@pytest.mark.parametrize("mode", sorted(plugin.scoring.BY_TOKEN | plugin.scoring.BY_SEQUENCE))
+def test_a_prediction_reads_no_value_from_the_device(runs, mode):
+    rows = runs.rollouts()
+    data = runs.batch_of(rows, "padded", dp_size=1, batch_num_tokens=9, calculate_entropy=True)
+    tokens = plugin.scoring.MicroBatch(data, runs.loss_of(mode))
+    places = tokens.positions[tokens.live]
+    tokens._prediction(places)
+    tokens._slots = tokens._slots.to("meta")
+    for name in plugin.scoring.RESPONSE_FIELDS:
+        data[name] = data[name].to("meta")
+    stats = plugin.scoring.Stats(*torch.zeros(2, 4, device="meta"))
+    assert tokens._predict(places.to("meta"), ["logps", "entropy"], slice(4), stats).entropy.shape == (4,)
+
+
+def test_sft(runs):
+    check(runs, partial(import_module("verl.workers.utils.losses").sft_loss, config=None), 3, form="sft")
 
 
 @pytest.mark.parametrize(
-    "model", [tiny, partial(tiny, "granite", logits_scaling=1.0), partial(adapted, modules_to_save=["lm_head"])]
+    ("options", "only"),
+    [
+        (dict(loss_mode="forward_kl_topk", use_policy_gradient=False), False),
+        (dict(loss_mode="forward_kl_topk", use_policy_gradient=False, use_task_rewards=False), True),
+        (dict(loss_mode="forward_kl_topk", use_policy_gradient=True), False),
+        (dict(loss_mode="k1", use_policy_gradient=True), False),
+        (dict(loss_mode="k3", use_policy_gradient=False), False),
+    ],
+    ids=str,
 )
-def test_a_head_that_is_only_its_weight_gives_the_model_s_gradients(heads, model):
-    model, ids = model(), batch()["input_ids"]
-    exact = gradients(model, dense_logps(model, ids, input_ids=ids)[0].sum())
-    assert gradient_error(gradients(model, fused_forward(model, "torch").sum()), exact) < 5e-6
+def test_distillation(runs, options, only):
+    top_k = options["loss_mode"] == "forward_kl_topk"
+    rows = runs.rollouts(teacher=runs.TOP_K if top_k else 1, temperatures=True)
+    # verl's policy gradient fails on nested rollout_is_weights.
+    form = "padded" if options["use_policy_gradient"] else "nested"
+    settings = dict(form=form, distillation_use_topk=top_k, distillation_only=only)
+    check(runs, runs.loss_of(distillation=options), 3, rows=rows, **settings)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        *(partial(model_of, family) for family in ("gemma2", "granite", "cohere", "minicpm3", "phi")),
+        partial(model_of, "gemma2", target_modules=["q_proj", "lm_head"]),
+    ],
+    ids=["soft cap", "divisor", "scale", "scaled hidden states", "bias", "LoRA"],
+)
+def test_the_whole_head_is_honoured(runs, model):
+    check(runs, runs.loss_of(), 3, model())
+
+
+@pytest.mark.parametrize("own", [False, True], ids=["kl_cov", "own"])
+def test_a_loss_that_is_not_predicted_runs_once_and_warns(runs, own):
+    loss = mock.Mock(wraps=runs.loss_of()) if own else runs.loss_of("kl_cov")
+    with pytest.warns(UserWarning, match="fused_head is recomputing"):
+        check(runs, loss, 4)
+    assert not own or loss.call_count == 3
+
+
+@pytest.mark.filterwarnings("ignore:fused_head")
+@pytest.mark.parametrize("marked", [False, True])
+def test_a_loss_on_prompt_tokens_must_mark_them(runs, marked):
+    def loss(model_output, **_):
+        return model_output["log_probs"].values()[0], {}
+
+    rows = [row | {"loss_mask": torch.ones_like(row["input_ids"])} if marked else row for row in runs.rollouts()]
+    value = runs.forward_step(runs.bare_engine(model_of(), True), runs.batch_of(rows), loss)[0]
+    with nullcontext() if marked else pytest.raises(RuntimeError, match="log_probs at tokens outside loss_mask"):
+        value.backward()
+    assert (value != 0) == marked
+
+
+def test_a_top_k_loss_of_the_user_s_own_is_refused(runs):
+    data = runs.batch_of(runs.rollouts(teacher=runs.TOP_K), distillation_use_topk=True)
+    with pytest.raises(ValueError, match="distillation_use_topk hands the logits"):
+        runs.forward_step(runs.bare_engine(model_of(), True), data, None)
+
+
+def test_an_engine_that_was_built_too_early_is_refused(runs):
+    engine = runs.bare_engine(model_of(), False)
+    engine.model_config.use_fused_kernels = True
+    with pytest.raises(RuntimeError, match=r"built before fused_head's enable\(\)"):
+        runs.forward_step(engine, runs.batch_of(runs.rollouts()), None)
+
+
+def test_an_engine_that_has_moved_is_named(heads, monkeypatch):
+    monkeypatch.setattr(plugin, "PATCHES", {"verl.workers.engine.moved": None})
+    with pytest.raises(ImportError, match=r"verl\.workers\.engine\.moved, but the installed verl"):
+        plugin.enable()
 
 
 def test_a_missing_hook_is_named_and_changes_nothing(heads, monkeypatch):
@@ -110,19 +230,6 @@ def test_a_missing_hook_is_named_and_changes_nothing(heads, monkeypatch):
     with pytest.raises(ImportError, match=r"linear_cross_entropy, but the installed verl \d.* does not provide it"):
         plugin.enable()
     assert heads[0].FusedLinearForPPO.forward.__module__ == plugin.TORCH_MODULE
-
-
-def test_a_module_that_has_imported_the_triton_head_gets_ours(heads, monkeypatch):
-    monkeypatch.setitem(sys.modules, "verl.caller", caller := ModuleType("verl.caller"))
-    caller.linear_cross_entropy = heads[1].linear_cross_entropy
-    plugin.enable()
-    assert caller.linear_cross_entropy.__module__ == plugin.__name__
-
-
-def test_a_tensor_parallel_caller_of_an_unknown_kind_is_refused():
-    frame = SimpleNamespace(f_globals={"__name__": "verl.new"}, f_locals={"x": 1}, f_code=mock.Mock(co_name="head"))
-    with pytest.raises(ImportError, match=r"config\.sequence_parallel in head"):
-        plugin._sums_gradient_over_ranks(frame)
 
 
 @pytest.mark.parametrize("given", [{"backend": "torch", "chunk_size": 5}, {}, None], ids=str)
@@ -156,10 +263,11 @@ def test_bad_engine_options_change_nothing_and_stop_a_worker(heads, text, messag
     assert heads[0].FusedLinearForPPO.forward.__module__ == plugin.TORCH_MODULE
 
 
-@pytest.mark.skipif(find_spec("ray") is None, reason="importing verl needs ray")
 @pytest.mark.parametrize(("switch", "owner"), [("", plugin.TORCH_MODULE), ("1", plugin.__name__)], ids=["off", "on"])
 def test_verl_loads_the_plug_in_only_on_request(switch, owner):
     code = f"from {plugin.TORCH_MODULE} import FusedLinearForPPO as head; print(head.forward.__module__)"
+    # An engine that was imported with the plug-in would fix its device before the user could.
+    code += "; import sys; assert 'verl.workers.engine' not in sys.modules"
     output = subprocess.check_output(
         [sys.executable, "-c", code], env=os.environ | {"FUSED_HEAD_VERL": switch}, text=True
     )

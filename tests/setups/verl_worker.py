@@ -1,35 +1,30 @@
-"""Runs verl's own code through the plug-in on gloo ranks. Usage: python -m tests.setups.verl_worker RANKS FOLDER.
+"""verl's FSDP engine on gloo ranks, with the plug-in and on full logits.
 
-Each rank saves the errors of each scenario against dense float64, or its traceback, as FOLDER/RANK.json.
+Usage: python -m tests.setups.verl_worker RANKS FOLDER [SCENARIO ...]
+
+Each rank saves FOLDER/RANK.json: for each scenario the errors against float64 and the matmuls, or a traceback.
 """
 
 import json
-import re
-import runpy
+import os
 import sys
 import traceback
+import warnings
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from functools import partial
-from importlib import import_module
-from itertools import product
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import torch.distributed as dist
-import verl
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import Shard, distribute_tensor
-from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2ForCausalLM
+from transformers import AttentionInterface, AutoModelForCausalLM
 from verl.plugin.platform import set_platform
 from verl.plugin.platform.platform_cuda import PlatformCUDA
-
-from fused_head import token_stats
-from fused_head.integrations import verl as plugin
-
-VOCABULARY, TEMPERATURE, ENTROPY_COEF, KL_COEF, LEARNING_RATE, SEQUENCES = 101, 0.7, 0.1, 0.05, 0.1, 8
 
 
 class CPUPlatform(PlatformCUDA):
@@ -51,259 +46,227 @@ sys.modules["trl"] = None
 mock.patch("torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states").start()
 
 # These read the platform as they are imported.
+from verl.models.transformers import monkey_patch  # noqa: E402
 from verl.trainer.config import CheckpointConfig  # noqa: E402
-from verl.utils import tensordict_utils  # noqa: E402
 from verl.utils.experimental.torch_functional import FusedLinearForPPO  # noqa: E402
-from verl.workers.config import ActorConfig, FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig  # noqa: E402
+from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig  # noqa: E402
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead  # noqa: E402
-from verl.workers.utils.losses import ppo_loss  # noqa: E402
+from verl.workers.utils.losses import sft_loss  # noqa: E402
 
-STOCK_FORWARD = FusedLinearForPPO.forward
+from ..integrations import verl_runs as runs  # noqa: E402
+from ..integrations.models import gradient_error, tiny  # noqa: E402
+
+# The second step is so long that the weights' own rounding does not hide an error in its gradient.
+LEARNING_RATES = 0.1, 1000.0
+TOP_K = dict(loss_mode="forward_kl_topk", use_policy_gradient=False)
+
+
+def flash_attention(query, key, value, attention_mask, query_length, position_ids, softmax_scale, **_):
+    """In place of the kernel that verl's Ulysses calls."""
+    sequences = (position_ids[0] == 0).cumsum(0)
+    mask = (sequences[:, None] == sequences).tril()
+    heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    mixed = torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, scale=softmax_scale, enable_gqa=True)
+    return mixed.transpose(1, 2)
+
+
+def ulysses_attention(module, query, key, value, attention_mask, position_ids, scaling, **_):
+    tokens_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    attend = monkey_patch._ulysses_flash_attention_forward
+    return attend(*tokens_first, None, None, position_ids=position_ids, softmax_scale=scaling), None
+
+
+def all_to_all(outputs, inputs, group, async_op):
+    """gloo has only the form with one tensor."""
+    dist.all_to_all_single(received := torch.stack(outputs), torch.stack(inputs), group=group)
+    outputs[:] = received
+
+
+monkey_patch._flash_attention_forward, dist.all_to_all = flash_attention, all_to_all
+AttentionInterface.register("ulysses", ulysses_attention)
 
 
 def error(found, exact):
     return float((found.detach().double() - exact).norm() / exact.norm())
 
 
-def rollouts(step):
-    """Every rank's sequences, of unequal lengths."""
-    generator, rows = torch.Generator().manual_seed(step), []
-    for index in range(SEQUENCES):
-        prompt, length = 2 + index % 2, 3 + index % 4
-        ids = torch.randint(VOCABULARY, (prompt + length,), generator=generator)
-        old, ref, advantages = torch.randn(3, length, generator=generator)
-        rows.append(
-            dict(input_ids=ids, position_ids=torch.arange(len(ids)), prompts=ids[:prompt], responses=ids[prompt:])
-            | dict.fromkeys(["response_mask", "loss_mask"], torch.ones(length, dtype=torch.long))
-            | dict(old_log_probs=0.1 * old - 4.8, ref_log_prob=0.1 * ref - 4.8, advantages=advantages)
-        )
-    return rows
+def saved_model(folder, family, lora):
+    """The paths of a model and of its adapter, if it has one."""
+    path = folder / f"{family}, lora={lora}"
+    if dist.get_rank() == 0 and not path.exists():
+        model = tiny(family, vocab_size=runs.VOCABULARY, pad_token_id=None)
+        model.lm_head.weight.data /= 4
+        model.save_pretrained(path)
+        if lora:
+            config = LoraConfig(
+                r=16, target_modules=["q_proj", "lm_head"], init_lora_weights=False, task_type="CAUSAL_LM"
+            )
+            get_peft_model(model, config).save_pretrained(path / "adapter", save_embedding_layers=False)
+    dist.barrier()
+    return str(path), str(path / "adapter") if lora else None
 
 
-def dense_update(path):
-    """Two SGD steps on verl's default loss, in one process, from full float64 logits. Returns the weights' change."""
-    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float64)
-    start = {name: each.detach().clone() for name, each in model.named_parameters()}
-    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
-    for step in range(2):
-        losses = []
-        for row in rollouts(step):
-            logits = model(row["input_ids"][None]).logits[0, len(row["prompts"]) - 1 : -1]
-            policy, advantages = torch.distributions.Categorical(logits=logits / TEMPERATURE), row["advantages"]
-            logps = policy.log_prob(row["responses"])
-            ratio, gap = (logps - row["old_log_probs"]).exp(), row["ref_log_prob"] - logps
-            loss = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2))
-            loss = torch.where(advantages < 0, torch.minimum(loss, -3 * advantages), loss)
-            losses.append(loss - ENTROPY_COEF * policy.entropy() + KL_COEF * (gap.exp() - gap - 1).clamp(max=10))
-        optimizer.zero_grad()
-        torch.cat(losses).mean().backward()
-        optimizer.step()
-    return start, {name: each.detach() - start[name] for name, each in model.named_parameters()}
-
-
-def verl_update(path, head, packed=True, dtype="fp32", **engine_config):
-    """The weights after two steps of verl's FSDP engine. `head` is verl's `impl_backend`, or None for full logits."""
+def real_engine(path, adapter, fused, packed, dtype, **options):
     model = HFModelConfig(
         path=path,
         load_tokenizer=False,
-        override_config={"attn_implementation": "sdpa"},
+        override_config={"attn_implementation": "ulysses" if "ulysses_sequence_parallel_size" in options else "sdpa"},
         use_remove_padding=packed,
-        use_fused_kernels=head is not None,
-        fused_kernel_options={"impl_backend": head},
+        use_fused_kernels=fused,
+        fused_kernel_options={"impl_backend": "triton"},
+        lora_rank=16 if adapter else 0,
+        lora_adapter_path=adapter,
     )
-    optimizer = FSDPOptimizerConfig(
-        optimizer="SGD", lr=LEARNING_RATE, weight_decay=0.0, clip_grad=1e9, total_training_steps=2
-    )
-    engine_config = FSDPEngineConfig(use_torch_compile=False, mixed_precision={"param_dtype": dtype}, **engine_config)
-    engine = FSDPEngineWithLMHead(model, engine_config, optimizer, CheckpointConfig())
+    optimizer = FSDPOptimizerConfig(optimizer="SGD", lr=0.1, weight_decay=0.0, clip_grad=1e9, total_training_steps=2)
+    config = FSDPEngineConfig(use_torch_compile=False, mixed_precision={"param_dtype": dtype}, **options)
+    engine = FSDPEngineWithLMHead(model, config, optimizer, CheckpointConfig())
     engine.initialize()
-    actor = ActorConfig(
-        strategy=engine_config.strategy,
-        rollout_n=1,
-        ppo_micro_batch_size_per_gpu=1,
-        entropy_coeff=ENTROPY_COEF,
-        use_kl_loss=True,
-        kl_loss_coef=KL_COEF,
+    return engine
+
+
+def weights_of(model):
+    if not isinstance(model, FullyShardedDataParallel):
+        return {name: weight.detach().full_tensor() for name, weight in model.named_parameters()}
+    with FullyShardedDataParallel.summon_full_params(model):
+        return {name: weight.detach().clone() for name, weight in model.named_parameters()}
+
+
+def scores_of(outputs, rows):
+    return {name: values[runs.scored(rows)] for name, values in outputs.items()}
+
+
+def actor(
+    folder, family="llama", lora=False, loss=runs.loss_of, form="nested", teacher=None, temperatures=False,
+    packed=True, dtype="fp32", **options,
+):  # fmt: skip
+    """The old policy's pass, the reference's with any adapter turned off, and then two steps."""
+    path, adapter = saved_model(folder, family, lora)
+    steps = [runs.rollouts(step, teacher, temperatures) for step in range(2)]
+    settings = dict(form=form, use_remove_padding=packed, calculate_entropy=True)
+    scoring, training = (
+        settings | {"calculate_sum_pi_squared": True},
+        settings | {"distillation_use_topk": bool(teacher)},
     )
-    settings = dict(temperature=TEMPERATURE, global_batch_size=SEQUENCES, calculate_entropy=True, use_dynamic_bsz=False)
-    settings |= dict(use_remove_padding=packed, use_fused_kernels=head is not None, micro_batch_size_per_gpu=2)
-    for step in range(2):
-        rows = rollouts(step)[dist.get_rank() :: dist.get_world_size()]
-        batch = {key: torch.nested.nested_tensor([row[key] for row in rows], layout=torch.jagged) for key in rows[0]}
-        with engine.train_mode():
-            engine.train_batch(tensordict_utils.get_tensordict(batch, settings), partial(ppo_loss, actor))
-    if engine_config.strategy == "fsdp2":
-        return {name: each.full_tensor() for name, each in engine.module.named_parameters()}
-    with FullyShardedDataParallel.summon_full_params(engine.module):
-        return {name: each.clone() for name, each in engine.module.named_parameters()}
+
+    def dense_model():
+        model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float64)
+        return PeftModel.from_pretrained(model, adapter, is_trainable=True).double() if lora else model
+
+    start, trained = runs.bare_engine(dense_model(), False), runs.bare_engine(dense_model(), False)
+    for rows, rate in zip(steps, LEARNING_RATES, strict=True):
+        trained.module.zero_grad()
+        runs.forward_step(trained, runs.batch_of(rows, **training), loss())[0].backward()
+        torch.optim.SGD(trained.module.parameters(), rate).step()
+
+    def change(weights):
+        before = {name: weight for name, weight in start.module.named_parameters() if weight.requires_grad}
+        return {name: (weights[name] - weight).detach() for name, weight in before.items()}
+
+    def run(fused):
+        engine = real_engine(path, adapter, fused, packed, dtype, **options)
+        mine = slice(engine.get_data_parallel_rank(), None, engine.get_data_parallel_size())
+        batch_of = partial(runs.batch_of, use_fused_kernels=fused, use_dynamic_bsz=False, micro_batch_size_per_gpu=2)
+        in_scoring, in_training = runs.HeadMatmuls(), runs.HeadMatmuls()
+
+        def scoring_error(counter):
+            rows = steps[0][mine]
+            with engine.eval_mode(), counter:
+                outputs = engine.infer_batch(batch_of(rows, **scoring))["model_output"]
+            found = scores_of({name: values.values() for name, values in outputs.items()}, rows)
+            expected = scores_of(runs.forward_step(start, runs.batch_of(rows, **scoring), None)[1], rows)
+            return max(error(found[name], expected[name]) for name in expected)
+
+        # The first call checks the head with a few products of its own, which are not counted.
+        errors = {"old policy": scoring_error(nullcontext())}
+        with ExitStack() as stack:
+            for owner in (engine, start.module) if lora else ():
+                stack.enter_context(owner.disable_adapter())
+            errors["reference"] = scoring_error(in_scoring)
+        for rows, rate in zip(steps, LEARNING_RATES, strict=True):
+            engine.optimizer.param_groups[0]["lr"] = rate
+            with engine.train_mode(), in_training:
+                engine.train_batch(batch_of(rows[mine], **training), loss())
+        exact = change(dict(trained.module.named_parameters()))
+        errors["update"] = gradient_error(change(weights_of(engine.module)), exact)
+        dist.all_reduce(counts := torch.tensor([in_scoring.tokens, in_training.tokens / 2], dtype=torch.float64))
+        return errors, (counts / runs.scored(steps[0]).sum()).tolist()
+
+    (ours, matmuls), (stock, _) = run(True), run(False)
+    return dict(ours=ours, stock=stock, matmuls=matmuls)
 
 
-def actor_update(folder, tied=False, head="torch", **options):
-    """The worst parameter's error in the update, with the plug-in and with stock verl."""
-    path = str(folder / f"tied={tied}")
-    start, exact = dense_update(path)
-
-    def worst(head):
-        # verl patches the model's class, which the dense run shares.
-        with mock.patch.object(Qwen2ForCausalLM, "forward", Qwen2ForCausalLM.forward):
-            weights = verl_update(path, head, **options)
-        return max(error(weights[name] - start[name], exact[name]) for name in exact)
-
-    plugin.enable(engine_options={"chunk_size": 4})
-    with mock.patch.object(plugin, "token_stats", wraps=plugin.token_stats) as calls:
-        ours = worst(head)
-    assert calls.call_args.kwargs["chunk_size"] == 4
-    # verl's Triton head needs a GPU, and its torch head fails where the head is an FSDP unit of its own.
-    fused = head == "torch" and (tied or (options["strategy"] == "fsdp" and "wrap_policy" not in options))
-    with mock.patch.object(FusedLinearForPPO, "forward", STOCK_FORWARD):
-        return dict(ours=ours, stock=worst("torch" if fused else None))
-
-
-def head_case(seed):
-    """Hidden states, the weight, labels, and what makes a loss of the log-probs and entropy."""
+def sharded_weight(folder, dim):
+    """A call of verl's head with a DTensor, and a batch of its own on each rank."""
     torch.manual_seed(0)
-    weight = torch.randn(VOCABULARY - 1, 16) / 4
-    torch.manual_seed(seed + 1)
-    hidden, labels, factors = torch.randn(12, 16), torch.randint(len(weight), (12,)), torch.randn(2, 12)
-    return hidden, weight, labels, lambda logps, entropy: factors[0] @ logps.float() + factors[1] @ entropy.float()
-
-
-def dense_gradients(seed):
-    hidden, weight, labels, loss = head_case(seed)
-    hidden, weight = hidden.double().requires_grad_(), weight.double().requires_grad_()
-    policy = torch.distributions.Categorical(logits=hidden @ weight.T / TEMPERATURE)
-    return torch.autograd.grad(loss(policy.log_prob(labels), policy.entropy()), (hidden, weight))
-
-
-def sharded_head(folder, family, head, dim, fsdp=True):
-    """verl's forward of a model `family`, with the head sharded along `dim` and a batch of its own on each rank."""
-    plugin.enable()
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    hidden, weight, labels, loss = head_case(rank)
-    mesh, linear = init_device_mesh("cpu", (ranks,)), torch.nn.Linear(*weight.T.shape, bias=False)
-    linear.weight = torch.nn.Parameter(weight if fsdp else distribute_tensor(weight, mesh, [Shard(dim)]))
-    if fsdp:
-        fully_shard(linear, mesh=mesh, shard_placement_fn=lambda weight: Shard(dim))
-    model, weight = mock.MagicMock(lm_head=linear, _verl_fused_kernels_backend="torch"), linear.weight
-    model.model.return_value.__getitem__.return_value = hidden.requires_grad_()[None]
-    forward = getattr(import_module(f"verl.models.transformers.{family}"), f"forward_with_{head}_backend")
-    out = forward(model, shift_labels=labels[None], temperature=TEMPERATURE, return_dict=True)
-    loss(out.log_probs.flatten(), out.entropy.flatten()).backward()
-    assert weight.grad.placements == weight.placements
-    d_hidden, d_weight = zip(*map(dense_gradients, range(ranks)), strict=True)
-    return dict(ours=max(error(hidden.grad, d_hidden[rank]), error(weight.grad.full_tensor(), sum(d_weight) / ranks)))
+    weight, hidden, labels = torch.randn(100, 16) / 4, torch.randn(ranks, 12, 16), torch.randint(100, (ranks, 12))
+    exact = weight.double().requires_grad_()
+    torch.distributions.Categorical(logits=hidden.double() @ exact.T).log_prob(labels).mean().backward()
+    sharded = distribute_tensor(weight, init_device_mesh("cpu", (ranks,)), [Shard(dim)]).requires_grad_()
+    FusedLinearForPPO()(hidden[rank], sharded, labels[rank])[0].mean().backward()
+    ours = error(sharded.grad.full_tensor(), exact.grad)
+    (weight.requires_grad_() @ hidden.mT).log_softmax(1).gather(1, labels[:, None]).mean().backward()
+    return dict(ours={"gradient": ours}, stock={"gradient": error(weight.grad, exact.grad)})
 
 
-class GatherSequence(torch.autograd.Function):
-    """What Megatron's `gather_from_sequence_parallel_region` computes."""
-
-    @staticmethod
-    def forward(ctx, rows):
-        parts = [torch.empty_like(rows) for _ in range(dist.get_world_size())]
-        dist.all_gather(parts, rows)
-        return torch.cat(parts)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        dist.all_reduce(gradient := gradient.clone())
-        return gradient.chunk(dist.get_world_size())[dist.get_rank()]
-
-
-def megatron_module(name):
-    """A fresh copy of one of verl's Megatron files, and the mocks that it has for Megatron, which needs a GPU."""
-    file = Path(verl.__file__).parent / "models" / "mcore" / f"{name}.py"
-    megatron = mock.MagicMock(
-        gather_from_sequence_parallel_region=GatherSequence.apply,
-        has_config_logger_enabled=lambda config: False,
-        unwrap_model=lambda model: model,
-        preprocess_packed_seqs=lambda ids, *args, **kwargs: (ids, None),
-        postprocess_packed_seqs_for_dict_output=lambda mask, output, *args, **kwargs: vars(output),
-    )
-    megatron.parallel_state.get_tensor_model_parallel_group.return_value = dist.group.WORLD
-    imported = re.findall(r"(?:from|import) (megatron[\w.]*)", file.read_text())
-    mocks = dict.fromkeys(["megatron", *imported, "verl.models.mcore.util", "verl.utils.megatron_utils"], megatron)
-    sys.modules.update(mocks)
-    return runpy.run_path(file, run_name=f"verl.models.mcore.{name}")
-
-
-def megatron_head(folder, caller, sequence_parallel):
-    """Each of verl's three Megatron callers, with the vocabulary split over all ranks."""
-    plugin.enable()
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    hidden, weight, labels, loss = head_case(0)
-    rows = slice(12 // ranks * rank, 12 // ranks * (rank + 1)) if sequence_parallel else slice(None)
-    hidden, weight = hidden[rows, None].requires_grad_(), weight.chunk(ranks)[rank].requires_grad_()
-    config = SimpleNamespace(sequence_parallel=sequence_parallel)
-    model = mock.MagicMock(config=config, mtp_process=False, decoder=lambda **inputs: hidden)
-    model.output_layer.weight, model._preprocess.return_value, ids = weight, [None] * 5, labels[None]
-    module = megatron_module("model_forward_1f1b_overlap" if caller == "overlap" else "model_forward_fused")
-    d_hidden, d_weight = dense_gradients(0)
-    with mock.patch.object(plugin, "token_stats", keeping(outputs := [])):
-        if caller == "hook":
-            inputs = dict(hidden_states=hidden, output_layer=None, output_weight=weight, labels=ids, config=config)
-            module["fused_output_processor"](**inputs, context=SimpleNamespace(temperature=TEMPERATURE))
-        elif caller == "forward":
-            module["_fused_GPTModel_forward"](model, ids, None, None, labels=ids, temperature=TEMPERATURE)
-        else:
-            module["gptmodel_forward_1f1b_overlap"](model, ids, None, ids, ids, ids, temperature=TEMPERATURE)
-            model._postprocess(hidden, ids, None, ids, None, None, None)
-    loss(outputs[0].logps, outputs[0].entropy).backward()
-    return dict(ours=max(error(hidden.grad[:, 0], d_hidden[rows]), error(weight.grad, d_weight.chunk(ranks)[rank])))
-
-
-def keeping(outputs):
-    return lambda *args, **kwargs: outputs.append(token_stats(*args, **kwargs)) or outputs[-1]
-
-
-HEAD_UNIT = {"min_num_params": 3000}
-ACTOR_UPDATES = {
-    "FSDP1": dict(strategy="fsdp"),
-    "FSDP2, tied": dict(strategy="fsdp2", tied=True),
-    "FSDP2": dict(strategy="fsdp2"),
-    "FSDP2, padded": dict(strategy="fsdp2", packed=False),
-    "FSDP2, Triton head": dict(strategy="fsdp2", head="triton"),
-    "FSDP2, prefetch": dict(strategy="fsdp2", forward_prefetch=True, reshard_after_forward=False),
-    "FSDP2, hybrid": dict(strategy="fsdp2", fsdp_size=2),
-    "FSDP2, bf16": dict(strategy="fsdp2", dtype="bf16"),
-    "FSDP1, head as a unit": dict(strategy="fsdp", wrap_policy=HEAD_UNIT),
-    "FSDP1, head as a unit, use_orig_params": dict(strategy="fsdp", wrap_policy=HEAD_UNIT, use_orig_params=True),
-    "FSDP1, bf16": dict(strategy="fsdp", dtype="bf16"),
+FSDP1, FSDP2 = dict(strategy="fsdp"), dict(strategy="fsdp2")
+ULYSSES = dict(ulysses_sequence_parallel_size=2)
+HEAD_UNIT = dict(wrap_policy={"min_num_params": 3000})
+DISTILLATION = dict(loss=partial(runs.loss_of, distillation=TOP_K), teacher=runs.TOP_K, temperatures=True)
+ACTORS = {
+    "FSDP1": FSDP1,
+    "FSDP1, head as a unit": FSDP1 | HEAD_UNIT,
+    "FSDP1, head as a unit, use_orig_params": FSDP1 | HEAD_UNIT | dict(use_orig_params=True),
+    "FSDP1, bf16": FSDP1 | dict(dtype="bf16"),
+    "FSDP1, soft cap, temperatures": FSDP1 | dict(family="gemma2", temperatures=True),
+    "FSDP1, Ulysses, logit scale": FSDP1 | ULYSSES | dict(family="cohere"),
+    "FSDP2": FSDP2,
+    "FSDP2, tied": FSDP2 | dict(family="qwen2"),
+    "FSDP2, in rows, padded responses": FSDP2 | dict(packed=False, form="padded", temperatures=True),
+    "FSDP2, prefetch": FSDP2 | dict(forward_prefetch=True, reshard_after_forward=False),
+    "FSDP2, hybrid": FSDP2 | dict(fsdp_size=2),
+    "FSDP2, bf16": FSDP2 | dict(dtype="bf16"),
+    "FSDP2, pad_to_length": FSDP2 | dict(pad_to_length=True, pad_to_length_bucket=16),
+    "FSDP2, bias": FSDP2 | dict(family="phi"),
+    "FSDP2, logit scale": FSDP2 | dict(family="granite"),
+    "FSDP2, tied, LoRA": FSDP2 | dict(family="qwen2", lora=True),
+    "FSDP2, gspo": FSDP2 | dict(loss=partial(runs.loss_of, "gspo")),
+    "FSDP2, SFT": FSDP2 | dict(loss=lambda: partial(sft_loss, config=None), form="sft"),
+    "FSDP2, top-K distillation": FSDP2 | DISTILLATION,
+    "FSDP2, Ulysses, bias, temperatures": FSDP2 | ULYSSES | dict(family="phi", temperatures=True, form="padded"),
+    "FSDP2, Ulysses, soft cap, pad_to_length": FSDP2
+    | ULYSSES
+    | dict(family="gemma2", pad_to_length=True, pad_to_length_bucket=16),
+    "FSDP2, Ulysses, tied, LoRA": FSDP2 | ULYSSES | dict(family="qwen2", lora=True),
+    "FSDP2, Ulysses, top-K distillation": FSDP2 | ULYSSES | DISTILLATION,
+    "FSDP2, Ulysses, gspo, recomputed": FSDP2 | ULYSSES | dict(loss=partial(runs.loss_of, "gspo")),
 }
-SCENARIOS = {f"actor, {name}": partial(actor_update, **options) for name, options in ACTOR_UPDATES.items()}
-for family, head, dim in product(["dense_common", "qwen3_5"], ["torch", "triton"], [0, 1]):
-    SCENARIOS[f"{family}, {head} head, Shard({dim})"] = partial(sharded_head, family=family, head=head, dim=dim)
-for head, dim in product(["torch", "triton"], [0, 1]):
-    SCENARIOS[f"bare DTensor, {head} head, Shard({dim})"] = partial(
-        sharded_head, family="dense_common", head=head, dim=dim, fsdp=False
-    )
-for caller, split in product(["hook", "forward", "overlap"], [False, True]):
-    SCENARIOS[f"Megatron {caller}, sequence_parallel={split}"] = partial(
-        megatron_head, caller=caller, sequence_parallel=split
-    )
+SCENARIOS = {name: partial(actor, **options) for name, options in ACTORS.items()}
+SCENARIOS |= {f"DTensor, Shard({dim})": partial(sharded_weight, dim=dim) for dim in (0, 1)}
 
 
-def run(rank, ranks, folder, names):
+def run(rank, ranks, folder, scenarios):
     store = dist.FileStore(str(folder / "store"), ranks)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=120))
     outcomes = {}
-    for name in names or SCENARIOS:
+    for name, scenario in scenarios.items():
+        warnings.filterwarnings("ignore" if "recomputed" in name else "error", "fused_head")
         try:
-            outcomes[name] = SCENARIOS[name](folder)
+            outcomes[name] = scenario(folder)
         except Exception:
             outcomes[name] = traceback.format_exc()
-    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+        (folder / f"{rank}.json").write_text(json.dumps(outcomes))
     dist.barrier()
-    dist.destroy_process_group()
+    # gloo's threads abort the process if they free a tensor while Python shuts down.
+    os._exit(0)
+
+
+def main(scenarios):
+    ranks, folder = int(sys.argv[1]), Path(sys.argv[2])
+    chosen = {name: scenarios[name] for name in sys.argv[3:] or scenarios}
+    # Forked ranks share the imports, which take longer than the training.
+    torch.multiprocessing.start_processes(run, (ranks, folder, chosen), ranks, start_method="fork")
 
 
 if __name__ == "__main__":
-    ranks, folder = int(sys.argv[1]), Path(sys.argv[2])
-    for tied in (False, True):
-        torch.manual_seed(0)
-        sizes = dict(hidden_size=32, intermediate_size=48, num_attention_heads=2, num_key_value_heads=2)
-        config = Qwen2Config(
-            vocab_size=VOCABULARY, num_hidden_layers=1, tie_word_embeddings=tied, initializer_range=0.1, **sizes
-        )
-        AutoModelForCausalLM.from_config(config).save_pretrained(folder / f"tied={tied}")
-    # Forked ranks share the imports, which take longer than the training.
-    torch.multiprocessing.start_processes(run, (ranks, folder, sys.argv[3:]), ranks, start_method="fork")
+    main(SCENARIOS)
