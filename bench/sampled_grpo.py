@@ -22,7 +22,7 @@ from .workloads import DEVICE
 MODEL = "distilbert/distilgpt2"
 PROMPTS = ["The movie was", "The city has", "She wanted to", "Scientists have found"]
 LONG_WORD = re.compile(r"Ġ[a-z]{8,}")
-SAMPLES, NEW_TOKENS, STEPS, LAST, LEARNING_RATE = 8, 8, 40, 4, 2e-5
+SAMPLES, NEW_TOKENS, STEPS, LAST, LEARNING_RATE = 8, 8, 40, 4, 4e-5
 # Student's t for an interval of 95% from so many seeds.
 SEEDS, T = 12, 2.201
 
