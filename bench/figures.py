@@ -127,7 +127,7 @@ def memory_against_tokens(saved, axes):
         line = [(row["tokens"], row["peak_gib"]) for row in rows if row["name"].endswith(name)]
         axes.loglog(*zip(*line, strict=True), style, color=color, label=name)
     axes.set(xlabel="Tokens in the call", ylabel="Peak memory, gradients included (GiB)")
-    log_ticks(axes.xaxis, [4096, 16_384, 65_536, 262_144])
+    log_ticks(axes.xaxis, [4096, 16_384, 32_768, 65_536])
     log_ticks(axes.yaxis, [1, 2, 4, 8, 16, 32, 64, 128])
     axes.legend()
 
