@@ -45,6 +45,7 @@ MAY_IMPORT = {
         *("engine.LowRankHead", "engine.WarnOnce"),
     },
     "integrations.losses": {"utils", "engine", "inputs", "losses", *API},
+    "integrations.verl.scoring": {"engine", "inputs", "integrations.frameworks", "Head"},
     "profile": {"utils", "engine", "inputs", "losses", *API, "integrations.frameworks"},
 }
 

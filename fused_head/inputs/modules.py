@@ -186,8 +186,15 @@ def _lora(module: Any) -> Head:
             "head has a LoRA variant, such as DoRA or lora_bias, that is no plain low-rank product; leave the head "
             "out of target_modules, or use plain LoRA."
         )
-    ups = [_adapter_layer(module.lora_B[name]).weight for name in names]
+    ups = [_up(module.lora_B[name], base.weight) for name in names]
     return LowRankHead(base.weight, bias=base.bias, down=partial(_down, module, names), up=torch.cat(ups, dim=1))
+
+
+def _up(layer: Any, like: Tensor) -> Tensor:
+    if not hasattr(layer, "_fsdp_wrapped_module"):
+        return _adapter_layer(layer).weight
+    # Only a call gathers the weight of a unit of FSDP1.
+    return layer(torch.eye(layer.in_features, dtype=like.dtype, device=like.device)).T
 
 
 def _down(module: Any, names: list[str], hidden: Tensor) -> Tensor:

@@ -56,8 +56,6 @@ def _process(
         raise ValueError("inference_context is given, and generation needs logits; leave out output_processor.")
     if labels is None:
         raise ValueError("labels is None; pass the id that each position predicts, or leave out output_processor.")
-    # Looked up first, so that a release that is too old is named as such.
-    ensure_params_ready = _megatron("utils", "ensure_params_ready")
     _check_config(config)
     _check_output_layer(output_layer)
     if head_fn is None:
@@ -67,7 +65,12 @@ def _process(
         keywords = _keywords(head_fn, labels, loss_mask, packed_seq_params, config)
     head = _head(output_layer, output_weight, _logit_scale(scale_logits))
     # Under overlap_param_gather this is the work of the layer's forward pre-hook, which does not run.
-    ensure_params_ready([head.weight, *output_layer.parameters()])
+    if ensure_params_ready := getattr(import_module("megatron.core.utils"), "ensure_params_ready", None):
+        ensure_params_ready([head.weight, *output_layer.parameters()])
+    else:
+        # Before megatron-core 0.20, which verl 0.9.1 cannot import.
+        for hook in output_layer._forward_pre_hooks.values():
+            hook(output_layer)
     if output_layer.sequence_parallel:
         # Every rank gets the whole dX from our head, so the backward pass has only to split it.
         gather = _megatron("tensor_parallel", "gather_from_sequence_parallel_region")
@@ -185,7 +188,7 @@ def _check_output_layer(layer: Any) -> None:
             "The output layer has a replaced forward, or hooks other than those of Megatron's DDP, as under FSDP. They "
             "would be bypassed; remove them, or leave out output_processor."
         )
-    if layer.gtp_remat_size > 1:
+    if getattr(layer, "gtp_remat_size", 1) > 1:
         raise ValueError(
             "gtp_weight_remat_size shards the output layer's weight, which is whole only inside that layer; set it to "
             "1, or leave out output_processor."

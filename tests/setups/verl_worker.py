@@ -220,6 +220,8 @@ ACTORS = {
     "FSDP1, bf16": FSDP1 | dict(dtype="bf16"),
     "FSDP1, soft cap, temperatures": FSDP1 | dict(family="gemma2", temperatures=True),
     "FSDP1, Ulysses, logit scale": FSDP1 | ULYSSES | dict(family="cohere"),
+    "FSDP1, LoRA": FSDP1 | dict(lora=True),
+    "FSDP1, Ulysses, LoRA": FSDP1 | ULYSSES | dict(lora=True),
     "FSDP2": FSDP2,
     "FSDP2, tied": FSDP2 | dict(family="qwen2"),
     "FSDP2, in rows, padded responses": FSDP2 | dict(packed=False, form="padded", temperatures=True),
