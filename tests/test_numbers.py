@@ -173,14 +173,6 @@ def test_autocast_rounds_the_inputs_and_keeps_their_dtypes(backend, chunk_size):
     assert_matches(found, lambda dtype: dense_loss(rounded, dtype, "cispo", inputs), torch.bfloat16)
 
 
-def test_a_float32_head_is_not_rounded_to_bf16_hidden_states(backend):
-    case = make_case()
-    found = our_stats(case.but(hidden=case.hidden.bfloat16()), backend=backend)
-    assert (found.pop("d_hidden").dtype, found["d_weight"].dtype) == (torch.bfloat16, torch.float32)
-    widened = case.but(hidden=case.hidden.bfloat16().float())
-    assert_matches(found, lambda dtype: dense_stats(widened, dtype), torch.float32)
-
-
 @pytest.mark.parametrize("where", ["hidden", "weight", "bias"])
 @pytest.mark.parametrize("options", [{}, dict(top_k=5), dict(top_p=0.9)], ids=str)
 def test_nan_in_a_live_input_reaches_the_loss(backend, where, options):

@@ -8,6 +8,7 @@ import pytest
 
 from bench import contenders, figures, results
 from bench.rows import ROWS
+from fused_head.losses.distillation import DIVERGENCES
 from fused_head.profile.__main__ import main as profile
 from fused_head.profile.peak import with_peak
 
@@ -37,7 +38,9 @@ def test_the_profile_takes_grad_samples(capsys):
         ("--option chunk_size=4 --option beta=0.1 --option rollout_correction=token_mask", "DENSE"),
         ("--option chunk_size=4 --option top_entropy_quantile=0.5 --option epsilon_high=inf", "RECOMPUTE"),
         ("--option chunk_size=4 --sequences 1 --loss-type gspo", "DENSE"),
-        ("--option chunk_size=4 --sequences 1 --loss-type gspo --off-policy", "RECOMPUTE"),
+        ("--option chunk_size=4 --sequences 1 --loss-type gspo --off-policy", "DENSE"),
+        ("--option chunk_size=4 --sequences 1 --loss-type gspo --off-policy --option beta=0.1", "RECOMPUTE"),
+        ("--teacher-hidden-size 16 --loss-type grpo --off-policy --option distillation=jsd", "DENSE"),
         ("--loss-type dro --option dro_beta=0.1 --option z_loss_coef=1e-4", "DENSE"),
         ("--loss-type score_centering --option grad_samples=8", "SPARSE"),
         ("--loss-type rltt", "DENSE"),
@@ -66,9 +69,10 @@ def test_an_estimate_allocates_neither_the_head_nor_its_inputs():
 
 
 def has_an_estimate(row):
-    """The command has no masks, frozen heads, support_ids or loops."""
+    """The command has no masks, frozen or float32 heads, support_ids or loops."""
     job, ours = row.job, row.contender in (contenders.policy_loss, contenders.distillation_loss)
-    plain = job.mode == "train" and not (job.support or job.loops or job.workload.ragged or job.workload.real)
+    plain = job.mode == "train" and not (job.support or job.loops or job.workload.ragged)
+    plain &= not (job.workload.lengths or job.workload.head_dtype)
     return ours and plain and PEAKS.get((row.table, row.name))
 
 
@@ -80,7 +84,7 @@ def test_an_estimate_is_within_5_percent_of_the_peak_on_a_gpu(row, capsys):
     arguments += "".join(f" --option {name}={value}" for name, value in job.options)
     if on.teacher_width:
         arguments += f" --teacher-top-k {job.top}" if job.top else f" --teacher-hidden-size {on.teacher_width}"
-    elif "old" in job.given:
+    if "old" in job.given and job.loss_type not in DIVERGENCES:
         arguments += " --off-policy"
     profile(arguments.split())
     peak = float(capsys.readouterr().out.split()[-3].replace(",", "")) / 1024
@@ -101,8 +105,8 @@ def test_an_estimate_is_within_5_percent_of_the_peak_on_a_gpu(row, capsys):
         (f"{SMALL} --option beta=much", "beta must be a number"),
         (f"{SMALL} --option grad_samples=8 --grad-samples 8", "given twice"),
         (f"{SMALL} --teacher-top-k 51", "the vocabulary has 50 ids"),
-        (f"{SMALL} --teacher-top-k 5 --loss-type grpo", "choose one of forward_kl"),
-        (f"{SMALL} --teacher-top-k 5 --off-policy", "leave it out with a teacher"),
+        (f"{SMALL} --teacher-top-k 5 --loss-type grpo", "needs a divergence"),
+        (f"{SMALL} --teacher-top-k 5 --off-policy", "--off-policy is for a policy loss"),
         (f"{SMALL} --estimate --max-workspace 1", "the least that works"),
         (f"{SMALL} --estimate --option backend=cuda", "choose one of auto"),
         (f"{SMALL} --estimate --tokens 99999999999", "the limit for one call"),

@@ -1,4 +1,4 @@
-"""Log-probs at ids other than the target's, and the entries of the gradient that they and `logsumexp` change.
+"""Log-probs at ids other than the target's, and the entries of the gradient that they change.
 
 Their gradient is a multiple of the softmax, as the target's is, except at the picked ids. So the back end forms that
 multiple, and those few entries are then replaced. They are differences of large terms, and are formed in float64.
@@ -88,7 +88,7 @@ def exact_entries(spec: Spec, rows: Inputs, stats: RowStats, grad_outputs: Stats
     """None if the whole gradient is what the back end forms from the row's softmax."""
     picks, tail = stats.picks, stats.tail
     on_mean = grad_outputs.mean_logits if spec.has_capped_mean else None
-    if grad_outputs.score_logps is None and grad_outputs.logsumexp is None and tail is None and on_mean is None:
+    if grad_outputs.score_logps is None and tail is None and on_mean is None:
         return None
     softmax, multiplier = stats.truncated or stats.softmax, rows.logit_multiplier[:, None]
     ids, logits, logps = rows.ids[:, None], softmax.target[:, None], softmax.logps[:, None]

@@ -180,6 +180,9 @@ class Coefficients(NamedTuple):
         softmax = truncated or whole
         kept = -grad_outputs.logps / softmax.total
         target = -kept * softmax.rest
+        if grad_outputs.logsumexp is not None:
+            kept = kept.addcdiv(grad_outputs.logsumexp, softmax.total)
+            target = target.addcmul(grad_outputs.logsumexp, softmax.logps.exp())
         full = entropy = zeros = torch.zeros_like(kept)
         if grad_outputs.entropy is not None:
             entropy = -grad_outputs.entropy / softmax.total

@@ -88,7 +88,7 @@ class Batch:
             if (ids := self.scored.get(name)) is not None:
                 self.scored[name] = inside = ids.clamp(-1, shard.vocabulary - 1)
                 layout.refuse((inside != ids).any(1), f"{name} must hold ids from 0 to V - 1, padded with -1.")
-        self.rows = rows.flatten(0, -2)
+        self.rows = rows.flatten(0, 1) if looped else rows
         copies = (looped or not hidden.is_contiguous()) + (rows is not flat)
         self.problem = self.problem_of(
             self.rows,
@@ -124,11 +124,11 @@ class Batch:
 
     def flat(self, values: Tensor | None, dtype: torch.dtype) -> Tensor | None:
         """A checked argument as a constant for each row. Losses ask for it once the first matmul is running."""
-        return None if values is None else self.layout.flatten("", values.detach()).to(dtype)
+        return None if values is None else self.layout.flatten("", _constant(values, dtype))
 
     def flat_logps(self, logps: Tensor | None, dtype: torch.dtype) -> Tensor | None:
         """The same, for an argument that is always by token."""
-        return None if logps is None else self.layout.select(logps.detach().flatten()).to(dtype)
+        return None if logps is None else self.layout.select(_constant(logps, dtype).flatten())
 
     def logps_at_ids(self, name: str, ids_name: str) -> Tensor:
         """The argument `name`, another model's log-probs at `ids_name`: (n, K), in float64, and -inf at padding.
@@ -259,6 +259,10 @@ class Batch:
                 f"({self.loops},), or {(*layout.shape, self.loops)} for each token."
             )
         return weights.to(self.problem.spec.sum_dtype)
+
+
+def _constant(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values if values.dtype == dtype and not values.requires_grad else values.detach().to(dtype)
 
 
 def checksum(rows: Tensor) -> Tensor:

@@ -131,8 +131,8 @@ class BatchLoss:
             entropy=config.entropy_gradient,
             full_logps=self.batch.truncated and config.has_kl,
             score_logps=bool(spec.score_size),
-            logsumexp=logsumexp or bool(self._other_rows),
-            divergence=bool(spec.teacher),
+            logsumexp=logsumexp or self._other_rows is not None,
+            divergence=spec.teacher is not None,
             **{name: name in spec.outputs for name in ("mean_logits", "tail_logps", "untempered_logps")},
         )
         return frozenset(name for name, has_gradient in expected.items() if has_gradient)

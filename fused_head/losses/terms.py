@@ -62,7 +62,8 @@ class Normalizer:
 
 
 def k3(x: Tensor) -> Tensor:
-    return _K3.apply(limited(x))
+    x = limited(x)
+    return _K3.apply(x) if x.requires_grad else x.expm1() - x
 
 
 class _K3(torch.autograd.Function):

@@ -16,7 +16,7 @@ def check_number(
     name: str, value: object, *, above: float = -math.inf, least: float = -math.inf, most: float = math.inf
 ) -> None:
     """Refuse anything but a finite real number with `above < value` and `least <= value <= most`."""
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if isinstance(value, bool) or not isinstance(value, (float, Real)):
         raise TypeError(f"{name} must be a number, but is {value!r}; pass a Python int or float.")
     if not (above < float(value) < math.inf and least <= float(value) <= most):
         bounds = {"above": above, "at least": least, "at most": most}

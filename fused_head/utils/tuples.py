@@ -10,6 +10,13 @@ def map_tensors(function: Callable[..., Any], first: Tensors, *others: Tensors) 
     """`function` of each tensor and its like in `others`. This runs often, and is many times quicker than a pytree."""
     if not isinstance(first, tuple):
         return first if first is None else function(first, *others)
-    make: Any = type(first)
-    fields = zip(first, *others, strict=True)
-    return make(*[None if each[0] is None else map_tensors(function, *each) for each in fields])
+    if others:
+        fields = [
+            None if each[0] is None else map_tensors(function, *each) for each in zip(first, *others, strict=True)
+        ]
+    else:
+        fields = [
+            None if field is None else map_tensors(function, field) if isinstance(field, tuple) else function(field)
+            for field in first
+        ]
+    return type(first)(*fields)

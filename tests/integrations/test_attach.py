@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from torch import nn
 
 from fused_head import PolicyLoss, attach, detach, token_stats
@@ -105,7 +106,9 @@ def test_peft(order, head):
 )
 def test_trainable_tokens(tied, kind, options):
     peft = pytest.importorskip("peft")
-    model = peft.get_peft_model(tiny("phi", tie_word_embeddings=tied), getattr(peft, kind)(**options))
+    # Earlier releases leave out the head's bias, and `attach` then refuses the model.
+    family = "phi" if Version(peft.__version__) >= Version("0.22") else "llama"
+    model = peft.get_peft_model(tiny(family, tie_word_embeddings=tied), getattr(peft, kind)(**options))
     for name, rows in model.named_parameters():
         if "trainable_tokens_delta" in name:
             nn.init.normal_(rows)

@@ -43,7 +43,7 @@ def check(model, rows, inputs, alone=lambda _: {}, **options):
     advantages = torch.linspace(-1, 2, len(lengths))
     pieces = [piece[None] for piece in ids.flatten().split(lengths)]
     logps = [dense_logps(model, each, input_ids=each, **alone(place))[0] for place, each in enumerate(pieces)]
-    loss = -sum(each.sum() / max(each.numel(), 1) * a for each, a in zip(logps, advantages, strict=True)) / len(lengths)
+    loss = -torch.stack([each.mean() * a for each, a in zip(logps, advantages, strict=True) if each.numel()]).mean()
     exact = gradients(model, loss)
     head_fn = partial(PolicyLoss("reinforce", normalizer="sequence_mean"), advantages=advantages[:, None], **options)
     out, _ = attach(model)(ids, labels=ids, **inputs, head_fn=head_fn)

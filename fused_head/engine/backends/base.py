@@ -130,6 +130,13 @@ class Backend(ABC):
         coefficients, row_scale = self._coefficients(chunk.rows, chunk.stats, grad_outputs, largest)
         return LogitsGrad(self._to_gradient(chunk, self.vocabulary, coefficients), row_scale)
 
+    def differentiate_logps(self, chunk: Chunk) -> LogitsGrad:
+        """For log-probs whose gradients are all 1. The usual call takes few launches here."""
+        softmax, multiplier = chunk.stats.softmax, chunk.rows.logit_multiplier
+        if self.store is not Store.EXPONENTIALS or self.capped:
+            return self.differentiate(chunk, Stats(torch.ones_like(multiplier)))
+        return LogitsGrad(self._to_gradient(chunk, self.vocabulary, softmax.rest), (multiplier / softmax.total).neg_())
+
     def gradient_by_vocab(
         self, stats: RowStats, grad_outputs: Stats, largest: Tensor | None = None
     ) -> tuple[Tensor, VocabChunkGrad]:
@@ -175,13 +182,18 @@ class Backend(ABC):
         softmax, multiplier = stats.softmax, rows.logit_multiplier
         tanh_grad = 1 - softmax.target.square() if self.capped else None
         if self.store is Store.EXPONENTIALS:
-            factor = grad_outputs.logps * multiplier
+            factor, target = grad_outputs.logps * multiplier, None
+            if grad_outputs.logsumexp is not None:
+                on_softmax = grad_outputs.logsumexp * multiplier
+                target = torch.addcmul(on_softmax * softmax.logps.exp(), factor, softmax.rest / softmax.total)
+                factor, largest = factor - on_softmax, target.abs()
             if largest is not None:
                 # Entries are divided by it, so it may not be 0. This much is lost in their float32 rounding.
                 least = largest * 2**-26
                 factor = torch.where(factor.abs() < least, least, factor)
             row_scale = factor / softmax.total * -self.softcap_scale
-            return softmax.rest if tanh_grad is None else softmax.rest * tanh_grad, row_scale
+            own = softmax.rest if target is None else (target / factor).masked_fill_(factor == 0, 0).mul_(softmax.total)
+            return own if tanh_grad is None else own * tanh_grad, row_scale
         parts = Coefficients.of(multiplier, softmax, stats.truncated, grad_outputs)
         table = torch.stack(parts if tanh_grad is None else parts._replace(target=parts.target * tanh_grad))
         if self.spec.matrix_dtype != torch.float16:
@@ -192,7 +204,7 @@ class Backend(ABC):
         size = size.clamp(min=torch.finfo(size.dtype).tiny)
         if self.capped and rows.class_weights is not None:
             size = size + parts.mean.abs() * rows.class_weights.abs().max() / rest
-        size = size if largest is None else torch.maximum(size, largest / rest)
+        size = torch.maximum(size, (parts.target.abs() if largest is None else largest) / rest)
         return table / size * (2**15 / rest), size * rest * (self.softcap_scale / 2**15)
 
     def _with_target_logits(self, rows: Inputs) -> Inputs:

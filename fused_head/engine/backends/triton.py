@@ -109,7 +109,7 @@ class TritonBackend(Backend):
 
     def _to_gradient(self, chunk: Chunk, columns: int, coefficients: Tensor) -> Tensor:
         rows, softmax, (values, maxima, cutoffs, _) = chunk.rows, chunk.stats.softmax, chunk.stored
-        count, stride, tile, dtype = len(rows.ids), values.stride(0), self._tiling.columns, self.spec.dtype
+        count, stride, tile, dtype = rows.ids.shape[0], values.stride(0), self._tiling.columns, self.spec.dtype
         if self.store is Store.EXPONENTIALS:
             launch(
                 rowwise.finish_exponentials, (count,), values, maxima, rows.ids, rows.logit_multiplier, softmax.target,

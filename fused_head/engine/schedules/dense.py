@@ -53,7 +53,7 @@ def forward(backend: Backend, plan: Plan, prediction: GradPrediction) -> tuple[l
         chunk = grad = None
         chunk = forward_chunk(backend, rows, buffer, gradient_follows=rows != last and not prediction.reads_divergence)
         if plan.only_logps:
-            grad = backend.differentiate(chunk, Stats(torch.ones_like(chunk.rows.logit_multiplier)))
+            grad = backend.differentiate_logps(chunk)
             hidden_grad.write(rows, grad)
             if plan.spec.grads.head:
                 predictor.add_to_head(rows, chunk, grad)
@@ -86,8 +86,12 @@ def backward(backend: Backend, plan: Plan, stats: RowStats, saved: Saved, grad_o
     hidden_grad = HiddenGrad(backend, saved.hidden_sums, saved.row_scale)
     rows = backend.rows.at(last)
     if saved.last_chunk is None:
-        hidden_grad.scale_first(grad_outputs.logps[: last.stop])
-        grad = saved.last_grad and saved.last_grad.times(grad_outputs.logps[last])
+        hidden_grad.scale_first(_at(grad_outputs.logps, slice(0, last.stop)))
+        grad = saved.last_grad
+        if grad and (row_scale := hidden_grad.row_scale) is not None:
+            grad = grad._replace(row_scale=_at(row_scale, last))
+        elif grad:
+            grad = grad.times(grad_outputs.logps[last])
     else:
         hidden_grad = hidden_grad if last.start else HiddenGrad.empty(backend, last.stop)
         grad = chunk_gradient(backend, Chunk(rows, stats.at(last), saved.last_chunk), grad_outputs.at(last))
@@ -102,6 +106,10 @@ def backward(backend: Backend, plan: Plan, stats: RowStats, saved: Saved, grad_o
     elif grad:
         head_grad.write_all(rows.hidden, grad)
     return GradSums(hidden_grad, head_grad)
+
+
+def _at(values: Tensor, rows: slice) -> Tensor:
+    return values if rows.stop - rows.start == values.shape[0] else values[rows]
 
 
 class _Predictor:
@@ -156,7 +164,7 @@ def _check(
     inputs: Inputs, stats: RowStats, predicted: Stats | None, arrived: Stats, last: slice
 ) -> Callable[[], float | None]:
     """Starts the check of all rows but the `last` chunk's. The result gives the sums' factor, or None if it fails."""
-    if predicted is None and last.stop == len(arrived.logps):
+    if predicted is None and last.stop == arrived.logps.shape[0]:
         return lambda: 1.0
     arrived = arrived._replace(logps=stats.with_nans(arrived.logps))
     if predicted is None:

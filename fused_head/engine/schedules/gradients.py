@@ -50,9 +50,9 @@ class HiddenGrad:
         sums, row_scale, dtype = self.sums, self.row_scale, self._backend.spec.grads.hidden
         if sums is None or row_scale is None:
             return None
-        done, rows = len(sums), len(self._backend.inputs.ids)
+        done, rows = sums.shape[0], self._backend.inputs.ids.shape[0]
         out = sums if (done, sums.dtype) == (rows, dtype) else sums.new_empty(rows, sums.shape[1], dtype=dtype)
-        self._backend.scale(sums, row_scale, out[:done])
+        self._backend.scale(sums, row_scale, out if done == rows else out[:done])
         if done < rows:
             out[done:] = 0
         return out
@@ -113,7 +113,7 @@ class HeadGrad:
         for whole, operand in zip(self.outputs()[:2], operands[:2], strict=True):
             if whole is None or operand is None:
                 continue
-            out = whole[columns]
+            out = whole if matrix.shape[1] == whole.shape[0] else whole[columns]
             sums = out if self._spec.matmul_writes(out.dtype) else out.new_empty(out.shape, dtype=self._spec.sum_dtype)
             matmul(matrix.T, operand, sums)
             if operands.scale is not None:
@@ -129,7 +129,8 @@ class HeadGrad:
     def operands(self, hidden: Tensor, row_scale: Tensor) -> HeadMatrices:
         """What the transpose of a `LogitsGrad`'s matrix is multiplied with."""
         spec, scale = self._spec, None
-        hidden, dtype = hidden[:, -spec.trained_width :], spec.matrix_dtype
+        hidden = hidden if hidden.shape[1] == spec.trained_width else hidden[:, -spec.trained_width :]
+        dtype = spec.matrix_dtype
         if dtype == torch.float16:
             # The products fill float16's range, whatever the loss scale.
             largest = (row_scale.abs() * torch.linalg.vector_norm(hidden, torch.inf, dim=1).clamp(min=1)).max()
