@@ -23,10 +23,10 @@ def assert_same(found, expected, dtype=torch.float64):
 
 
 def check_part(program, part, monkeypatch):
-    if part is program.trl_trainers:
+    if part.__name__ == "trl_trainers":
         pytest.importorskip("trl")
         pytest.importorskip("datasets")
-    if part is program.verl:
+    if part.__name__ == "verl":
         pytest.importorskip("verl")
         from verl.utils.experimental.torch_functional import FusedLinearForPPO
         from verl.utils.kernel import linear_cross_entropy as kernel
