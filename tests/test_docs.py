@@ -5,12 +5,17 @@ import re
 import shlex
 import subprocess
 import sys
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
+import torch
 
 from bench import figures
 from fused_head.profile.__main__ import main as profile
+
+from . import dense
+from .cases import assert_matches
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -58,6 +63,47 @@ def test_links(page):
 
 def test_the_tables_are_the_saved_results():
     assert (pages := figures.pages()) and all(path.read_text() == text for path, text in pages.items())
+
+
+@pytest.mark.parametrize("name", ["dpo", "ppo"])
+def test_dpo_and_ppo_have_the_gradients_of_full_logits(name):
+    torch.manual_seed(0)
+    exec("\n".join(blocks(ROOT / "docs/dpo-and-ppo.md", "python")), page := {})
+    batch, rollout = page["batch"], page["rollout"]
+    ids, mask = batch["input_ids"][:, 1:], batch["labels"][:, 1:] != -100
+
+    def dense_stats(model):
+        output = model(input_ids=batch["input_ids"], output_hidden_states=True)
+        return dense.stats(output.logits[:, :-1], ids, mask), output.hidden_states[-1][:, :-1]
+
+    def dense_loss(policy, other):
+        stats, hidden = dense_stats(policy)
+        if name == "dpo":
+            margins = (stats[0] - dense_stats(other)[0][0].detach()).sum(1)
+            return (0.1 * (margins[2:] - margins[:2])).exp().log1p().mean()
+        value_loss = (other(hidden)[..., 0] - rollout["returns"])[mask].square().mean()
+        return dense.loss("dapo", {}, *stats, mask, rollout["advantages"], rollout["old_logps"]) + value_loss / 2
+
+    def our_loss(policy, other):
+        return page[f"{name}_loss"](policy, other, batch, **rollout if name == "ppo" else {})
+
+    def results(loss_of, dtype):
+        # The page's two updates have moved the policy from its reference, and from its old log-probs.
+        models = torch.nn.ModuleList([page["policy"], page["reference" if name == "dpo" else "value_head"]])
+        models = deepcopy(models).to(dtype)
+        models.zero_grad()
+        (loss := loss_of(*models)).backward()
+        gradients = [weight.grad.flatten() for weight in models.parameters() if weight.grad is not None]
+        return dict(value=loss.detach(), d_models=torch.cat(gradients))
+
+    assert_matches(results(our_loss, torch.float32), lambda dtype: results(dense_loss, dtype), torch.float32)
+
+
+def test_the_ppo_examples_returns_are_its_rewards_when_lambda_is_1():
+    exec("\n".join(blocks(ROOT / "docs/dpo-and-ppo.md", "python")), page := {})
+    batch, rewards = page["batch"], torch.tensor([1.0, 2.0, 3.0, 4.0])
+    returns = page["score_rollout"](page["policy"], page["value_head"], batch, rewards, lam=1)["returns"]
+    torch.testing.assert_close(returns, rewards[:, None] * (batch["labels"][:, 1:] != -100))
 
 
 def test_the_demo_takes_a_step(capsys):
