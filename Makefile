@@ -11,13 +11,13 @@ BARE_PEERS := verl==0.9.1 cut-cross-entropy==25.1.1
 OLDEST := numpy==1.26.0 einops==0.7.0 transformers==5.0.0 trl==1.17.1 peft==0.18.0 datasets==4.7.0 pyarrow==21.0.0
 
 .PHONY: demo test test-oldest test-newest test-setups lint bench bench-training bench-sampled bench-recipe \
-	bench-megatron figures
+	bench-megatron bench-verl bench-mismatch figures
 
 demo: $(VENV)/demo.ready
 	$(BIN)/python docs/examples/demo.py
 
 test: $(VENV)/dev.ready
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup -p no:benchmark $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
 
 test-oldest:
 	$(MAKE) test VENV=$(VENVS)/oldest TORCH=torch==2.10.0 PINS='$(OLDEST)'
@@ -36,7 +36,7 @@ lint: $(VENV)/dev.ready
 	$(BIN)/mypy
 
 bench: $(VENV)/dev.ready
-	$(BIN)/pytest bench/test_steps.py --benchmark-quiet --benchmark-disable-gc $(ARGS)
+	$(BIN)/pytest bench/test_steps.py $(ARGS)
 
 bench-training: $(VENV)/dev.ready
 	$(BIN)/pytest bench/test_models.py bench/test_learning.py --results .benchmarks/training.json $(ARGS)
@@ -49,6 +49,12 @@ bench-recipe: $(VENV)/dev.ready
 
 bench-megatron: $(VENVS)/setups/setups.ready
 	$(VENVS)/setups/bin/pytest bench/test_megatron.py --results .benchmarks/megatron.json $(ARGS)
+
+bench-verl: $(VENVS)/setups/setups.ready
+	$(VENVS)/setups/bin/pytest bench/test_verl.py --results .benchmarks/verl.json $(ARGS)
+
+bench-mismatch: $(VENV)/dev.ready
+	$(BIN)/pytest bench/test_mismatch.py -s $(ARGS)
 
 figures: $(VENV)/dev.ready
 	$(BIN)/python -m bench.figures $(ARGS)

@@ -81,7 +81,7 @@ def legend(axes, **options):
 
 def time_against_memory(saved, axes):
     rows = measured(saved, "reference")
-    ours = sorted([rows[0], *measured(saved, "budgets")], key=lambda row: row["peak_gib"])
+    ours = sorted([rows[0], *measured(saved, "budgets")[:2]], key=lambda row: row["peak_gib"])
     axes.loglog([row["peak_gib"] for row in ours], [row["ms"] for row in ours], "o-", color=OURS)
     axes.lines[0].set_label("fused_head, exact, by max_workspace")
     for row in rows:

@@ -12,7 +12,8 @@ import torch
 from .workloads import DEVICE
 
 FORMAT_VERSION = 1
-LIBRARIES = ("torch", "triton", "transformers", "trl", "liger_kernel", "verl", "cut_cross_entropy", "quack_kernels")
+LIBRARIES = ("torch", "triton", "transformers", "trl", "liger_kernel", "verl", "cut_cross_entropy")
+LIBRARIES += ("quack_kernels", "megatron_core")
 COLUMNS = {
     "ms": ("ms", ",.1f"),
     "baseline_ms": ("baseline ms", ",.1f"),

@@ -92,6 +92,7 @@ def teachers_top():
 def budgets():
     yield "192 MiB", job(max_workspace=192 * MIB)
     yield "384 MiB", job(max_workspace=384 * MIB), contenders.policy_loss, MANY
+    yield "384 MiB, on the real rows", job(on=REAL, max_workspace=384 * MIB)
 
 
 def modes():
@@ -127,11 +128,11 @@ def shapes():
 
 
 def scaling():
-    """On the real rows, whose dW is the hardest to sum. 32,768 tokens is the longest call that adds it in bf16."""
-    for sequences in (2, 16, 32):
+    """On the real rows, whose dW is the hardest to sum. 49,152 tokens is the longest call that adds it in bf16."""
+    for sequences in (2, 24, 32):
         on, tokens = replace(REAL, sequences=sequences), f"{2048 * sequences:,} tokens"
         yield f"{tokens}: fused_head", job(on=on)
-        if sequences == 16:
+        if sequences == 24:
             yield f"{tokens}: fused_head, cross-entropy", job("cross_entropy", on=on, given=())
         else:
             yield from ((f"{tokens}: {name}", job(on=on), PEERS[name]) for name in ("full logits, eager", "TRL"))

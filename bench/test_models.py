@@ -25,7 +25,7 @@ if DEVICE == "cuda":
 else:
     QWEN3 |= dict(vocab_size=2048, hidden_size=32, intermediate_size=64, num_hidden_layers=2, head_dim=8)
     SEQUENCES, BLOCK, ROUNDS = 2, 16, 1
-SHRINK, SAMPLES = 0.94, 256
+SAMPLES = 256
 # The stock step is itself rounded to bf16 in every layer. Random weights have the flat softmax on which
 # `grad_samples` comes near its bound.
 LOSS_BOUND, GRADIENT_BOUND, SAMPLED_BOUND = 1e-2, 5e-2, 2 / SAMPLES**0.5
@@ -223,28 +223,3 @@ def test_trainer_step(training, new_record, tmp_path):
     compare(
         training, "trainer", {name: through(head(training.new_model())) for name, head in heads.items()}, new_record
     )
-
-
-@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
-@pytest.mark.parametrize("name", HEADS)
-def test_longest_sequence(training, record, name):
-    """The peak is linear in the length, which gives a first guess. That shrinks until a step really runs."""
-    backward = HEADS[name](training.new_model())
-
-    def step(blocks):
-        training.step(backward, batch_of(1, blocks * BLOCK))
-
-    step(1)
-    gc.collect()
-    probe = 8 if name == "full logits" else 24
-    near, far = (with_peak(partial(step, count), DEVICE)[1] for count in (probe, 2 * probe))
-    torch.cuda.empty_cache()
-    blocks = int(SHRINK * (2 * probe + (torch.cuda.mem_get_info()[0] - far) / (far - near) * probe))
-    while True:
-        try:
-            measure.finished(partial(step, blocks))
-            break
-        except torch.OutOfMemoryError:
-            blocks = int(SHRINK * blocks)
-        torch.cuda.empty_cache()
-    record.update(table="longest", name=name, tokens=blocks * BLOCK)

@@ -126,8 +126,8 @@ def test_verl(verl, new_record, share, request):
     for name in (*heads, LOSS_ALONE):
         new_record().update(
             found.get(name, {}),
-            table=f"verl, {request.node.callspec.id}",
-            name=name,
+            table="verl",
+            name=f"{request.node.callspec.id}: {name}",
             ours=name == OURS,
             tokens=data.ids.numel(),
             ms=1e3 * median(times[name]),

@@ -60,16 +60,9 @@ class CrossEntropyResult(NamedTuple):
     stats: Stats  # in the shape of `target`
 
 
-def cross_entropy(
-    hidden: Tensor,
-    head: HeadLike,
-    target: Tensor,
-    bias: Tensor | None,
-    weight: Tensor | None,
-    options: CrossEntropyOptions,
-) -> CrossEntropyResult:
-    compute = _compute if has_fixed_shapes(hidden) else _outside_the_graph
-    return compute(hidden, head, target, bias, weight, options)
+def cross_entropy(hidden: Tensor, *arguments: Any) -> CrossEntropyResult:
+    """Takes the arguments of `_compute`."""
+    return (_compute if has_fixed_shapes(hidden) else _outside_the_graph)(hidden, *arguments)
 
 
 def _compute(
@@ -86,40 +79,44 @@ def _compute(
     batch = _batch(hidden, _with_bias(head, bias), target, weight, options, with_gradient)
     layout, dtype = batch.layout, batch.problem.spec.sum_dtype
 
-    # Each token's weight on its own log-prob, and on its z-loss.
-    weights = z_weights = layout.sequences.filled(1.0, dtype)
+    count: Any = layout.sequences.num_tokens
+    total_weight = count
+    weights: Tensor | float = 1.0  # each token's, on its own log-prob
     mean_class_weight: Tensor | float = 1.0
     if weight is not None:
-        weights, mean_class_weight = weights * weight.to(dtype)[layout.ids], weight.to(dtype).mean()
-    total_weight = weights.sum() if options.reduction == "mean" else 1.0
-    z_weights = z_weights * z_loss_coef / (z_weights.sum().clamp(min=1) if options.reduction == "mean" else 1)
+        weights = layout.sequences.weighted(weight.to(dtype)[layout.ids])
+        total_weight, mean_class_weight = weights.sum(), weight.to(dtype).mean()
+    if options.reduction != "mean":
+        count = total_weight = 1
 
     def scaled(values: Tensor, stats: Stats) -> Tensor:
         return values * stats.logps.detach().exp() if options.token_scaling else values
 
     def predict(rows: slice, stats: Stats) -> Stats:
-        gradient = Stats(weights[rows] * ((smoothing - 1) / total_weight))
+        on_logps = torch.full_like(stats.logps, smoothing - 1)
+        gradient = Stats(on_logps * weights[rows] if isinstance(weights, Tensor) else on_logps)
         if stats.logsumexp is not None:
-            on_mean = torch.full_like(stats.logps, -smoothing) / total_weight
-            on_logsumexp = torch.addcmul(-mean_class_weight * on_mean, z_weights[rows], stats.logsumexp, value=2)
-            gradient = gradient._replace(logsumexp=on_logsumexp, mean_logits=on_mean if smoothing else None)
+            on_logsumexp = stats.logsumexp * (2 * z_loss_coef * total_weight / count) + smoothing * mean_class_weight
+            on_mean = torch.full_like(stats.logps, -smoothing) if smoothing else None
+            gradient = gradient._replace(logsumexp=on_logsumexp, mean_logits=on_mean)
         return map_tensors(lambda values: scaled(values, stats), gradient)
 
     is_known = options.reduction != "none"
-    stats = batch.run(
-        batch.problem, GradPrediction(predict=predict if is_known else None, other_grads=frozenset(with_gradient))
-    )
+    prediction = GradPrediction(predict=predict if is_known else None, other_grads=frozenset(with_gradient))
+    stats = batch.run(batch.problem, prediction)
     loss = formula.weighted(stats.logps, stats.mean_logits, stats.logsumexp, weights, mean_class_weight)
-    z_loss = z_weights * stats.logsumexp.square() if z_loss_coef and stats.logsumexp is not None else None
+    z_loss = z_loss_coef * stats.logsumexp.square() if z_loss_coef and stats.logsumexp is not None else None
 
     def shaped(values: Tensor) -> Tensor:
         return layout.unflatten(values).reshape(target.shape + values.shape[1:])
 
-    def reduced(values: Tensor) -> Tensor:
-        return scaled(values, stats).sum() if is_known else shaped(scaled(values, stats))
+    def reduced(values: Tensor, total: Any) -> Tensor:
+        return (scaled(values, stats).sum() / total).to(dtype) if is_known else shaped(scaled(values, stats))
 
-    loss = reduced(loss) / total_weight if options.reduction == "mean" else reduced(loss)
-    z_loss = None if z_loss is None else reduced(z_loss)
+    loss = reduced(loss, total_weight)
+    z_loss = (
+        None if z_loss is None else reduced(z_loss, count.clamp(min=1) if isinstance(count, Tensor) else count or 1)
+    )
     by_token = map_tensors(shaped, stats) if options.outputs else stats
     return CrossEntropyResult(loss if z_loss is None else loss + z_loss, z_loss, by_token)
 

@@ -19,10 +19,12 @@ CHUNK_BYTES, FLOAT32_CHUNK_LOGITS = 600 * 2**20, 2**26
 EFFICIENT_ROWS = 2048
 # Under a budget, chunks of fewer rows than this take longer than computing the logits again.
 FEWEST_ROWS = 512
-# Each addition to a bf16 dW rounds it. Up to this many leave about a third of the error of full bf16 logits.
-MOST_ADDITIONS = 16
-# A chunk may grow to this many times its default size, to hold a sequence that the loss needs whole.
-MOST_GROWTH = 3
+# Each addition to a bf16 dW rounds it. Up to this many keep its error on a trained model's rows under 5.5e-3. A call
+# of more than LONG_CALL rows gets fewer, since more of dW's rows then get a term from every chunk.
+MOST_ADDITIONS, MOST_ADDITIONS_IF_LONG, LONG_CALL = 16, 12, 16384
+# A chunk may grow to this many times its default size, to hold a sequence that the loss needs whole. Beside
+# a teacher the default is smaller.
+MOST_GROWTH, MOST_GROWTH_WITH_TEACHER = 3, 4
 # Wider chunks of the vocabulary are hardly faster.
 AMPLE_COLUMNS = 16384
 # A chunk that is only drawn from has enough work to hide its launches at this many bytes, and at least this many rows,
@@ -133,8 +135,9 @@ def _dense_plans(spec: Spec, store: Store, prediction: GradPrediction, rows: int
     longest = 1 if cuts is None else _longest_sequence(cuts, rows)
     may_split = only_logps and prediction.predict_unscaled is not None
     whole = None
-    if sizes[0] < longest <= MOST_GROWTH * default and spec.options.chunk_size is None:
-        whole = _with_chunks(dense, rows, max(longest, min(2 * default, cdiv(rows, MOST_ADDITIONS))), cuts)
+    growth = MOST_GROWTH_WITH_TEACHER if spec.teacher else MOST_GROWTH
+    if sizes[0] < longest <= growth * default and spec.options.chunk_size is None:
+        whole = _with_chunks(dense, rows, max(longest, min(2 * default, cdiv(rows, MOST_ADDITIONS_IF_LONG))), cuts)
     for size in sizes:
         if longest <= size or may_split:
             plan = _with_chunks(dense, rows, size, cuts)
@@ -168,7 +171,8 @@ def _with_chunks(plan: Plan, rows: int, size: int, cuts: Sequence[int] | None) -
 
 
 def _adds_in_place(chunks: Sequence[slice], unfinished: frozenset[int]) -> bool:
-    return len(chunks) + bool(unfinished) <= MOST_ADDITIONS
+    most = MOST_ADDITIONS if not chunks or chunks[-1].stop <= LONG_CALL else MOST_ADDITIONS_IF_LONG
+    return len(chunks) + bool(unfinished) <= most
 
 
 def _cut(rows: int, size: int, cuts: Sequence[int] | None) -> tuple[list[slice], frozenset[int]]:
@@ -230,8 +234,9 @@ def default_chunk_rows(spec: Spec, store: Store) -> int:
     if spec.tiling is None and spec.matrix_dtype.itemsize > 2:
         return max(FLOAT32_CHUNK_LOGITS // spec.shard.widest, 1)
     itemsize = spec.stored_dtype(store).itemsize
-    # A chunk may outgrow CHUNK_BYTES as far as a 16-bit dW does.
-    efficient = min(EFFICIENT_ROWS, 2 * spec.width // itemsize)
+    # A chunk may outgrow CHUNK_BYTES as far as dW does. One with a tail has twice the launches to hide.
+    width = spec.width * (1 + ("tail_logps" in spec.outputs))
+    efficient = min(EFFICIENT_ROWS, spec.dtype.itemsize * width // itemsize)
     rows = max(CHUNK_BYTES // (spec.shard.widest * itemsize), efficient, STEP)
     # So that the tiles of dX's matmul fill the card evenly.
     multiple = 1024 if rows >= 1024 else STEP

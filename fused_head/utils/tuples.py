@@ -19,4 +19,5 @@ def map_tensors(function: Callable[..., Any], first: Tensors, *others: Tensors) 
             None if field is None else map_tensors(function, field) if isinstance(field, tuple) else function(field)
             for field in first
         ]
-    return type(first)(*fields)
+    make: Any = type(first)
+    return make(*fields)

@@ -31,7 +31,7 @@ from .gradients import GradSums, HeadGrad, HeadMatrices, HiddenGrad
 
 class Saved(NamedTuple):
     last_chunk: Stored | None = None
-    last_grad: LogitsGrad | None = None  # in its place under `only_logps`: its gradient, for gradients of 1
+    last_grad: LogitsGrad | None = None  # in its place, if dX is done: its gradient, for gradients of 1
     hidden_sums: Tensor | None = None
     row_scale: Tensor | None = None
     head_sums: HeadMatrices | None = None
@@ -39,25 +39,28 @@ class Saved(NamedTuple):
 
 
 def forward(backend: Backend, plan: Plan, prediction: GradPrediction) -> tuple[list[RowStats], Saved]:
-    *_, last = plan.chunks
-    buffer = backend.buffer(plan.size, backend.vocabulary)
+    buffer, last = backend.buffer(plan.size, backend.vocabulary), plan.chunks[-1]
     if len(plan.chunks) == 1 and not plan.only_logps:
         only = forward_chunk(backend, last, buffer)
         return [only.stats], Saved(only.stored)
 
     hidden_grad, head_grad = HiddenGrad.empty(backend, last.stop), HeadGrad(backend, plan.weight_sum_dtype)
     predictor, stats = _Predictor(backend, plan, prediction, head_grad), []
+    # The last chunk's dX keeps the GPU busy: during the check if there is one, and otherwise during the loss.
+    has_check = last.start > 0 and (plan.spec.grads.head or not plan.only_logps)
     chunk: Chunk | None
     for rows in plan.chunks:
         # The earlier chunk's teacher and gradient must be freed first.
         chunk = grad = None
         chunk = forward_chunk(backend, rows, buffer, gradient_follows=rows != last and not prediction.reads_divergence)
-        if plan.only_logps:
+        if rows == last and has_check:
+            predictor.end_sequence(rows, chunk)
+        elif plan.only_logps:
             grad = backend.differentiate_logps(chunk)
             hidden_grad.write(rows, grad)
-            if plan.spec.grads.head:
+            if has_check:
                 predictor.add_to_head(rows, chunk, grad)
-        elif rows != last:
+        else:
             grad = chunk_gradient(backend, chunk, predictor.predict(rows, chunk))
             hidden_grad.write(rows, grad)
             head_grad.add(chunk.rows.hidden, grad)
@@ -65,7 +68,7 @@ def forward(backend: Backend, plan: Plan, prediction: GradPrediction) -> tuple[l
 
     assert chunk is not None
     return stats, Saved(
-        last_chunk=None if plan.only_logps else chunk.stored,
+        last_chunk=chunk.stored if has_check else None,
         last_grad=grad if plan.spec.grads.head else None,
         hidden_sums=hidden_grad.sums,
         row_scale=hidden_grad.row_scale,
@@ -80,36 +83,30 @@ def backward(backend: Backend, plan: Plan, stats: RowStats, saved: Saved, grad_o
         return None
     if plan.store is Store.EXPONENTIALS and grad_outputs.entropy is not None:
         return None
-    *_, last = plan.chunks
+    last, grad = plan.chunks[-1], saved.last_grad
     checked_factor = _check(backend.inputs, stats, saved.predicted, grad_outputs, last)
     head_grad = HeadGrad(backend, plan.weight_sum_dtype, saved.head_sums)
     hidden_grad = HiddenGrad(backend, saved.hidden_sums, saved.row_scale)
     rows = backend.rows.at(last)
-    if saved.last_chunk is None:
-        hidden_grad.scale_first(_at(grad_outputs.logps, slice(0, last.stop)))
-        grad = saved.last_grad
-        if grad and (row_scale := hidden_grad.row_scale) is not None:
-            grad = grad._replace(row_scale=_at(row_scale, last))
-        elif grad:
-            grad = grad.times(grad_outputs.logps[last])
-    else:
+    if plan.only_logps:
+        hidden_grad.scale_first(grad_outputs.logps[: last.start if saved.last_chunk else last.stop])
+    if saved.last_chunk:
         hidden_grad = hidden_grad if last.start else HiddenGrad.empty(backend, last.stop)
         grad = chunk_gradient(backend, Chunk(rows, stats.at(last), saved.last_chunk), grad_outputs.at(last))
         hidden_grad.write(last, grad)
+    elif grad:
+        row_scale = hidden_grad.row_scale
+        grad = grad.times(grad_outputs.logps[last]) if row_scale is None else grad._replace(row_scale=row_scale)
 
     if (factor := checked_factor()) is None:
         return None
-    if last.start and not plan.only_logps:
-        hidden_grad.scale_first(factor)
     if grad and last.start:
         head_grad.add(rows.hidden, grad, factor)
     elif grad:
         head_grad.write_all(rows.hidden, grad)
+    if last.start and not plan.only_logps:
+        hidden_grad.scale_first(factor)
     return GradSums(hidden_grad, head_grad)
-
-
-def _at(values: Tensor, rows: slice) -> Tensor:
-    return values if rows.stop - rows.start == values.shape[0] else values[rows]
 
 
 class _Predictor:
@@ -130,22 +127,21 @@ class _Predictor:
 
     def add_to_head(self, rows: slice, chunk: Chunk, grad: LogitsGrad) -> None:
         """`grad` is that for log-probs whose gradients are all 1."""
-        is_last = rows == self._plan.chunks[-1]
         if rows.start in self._plan.unfinished:
             assert self._prediction.predict_unscaled is not None
             self._outputs.append(self._outputs_of(chunk))
             self._unscaled.append(self._prediction.predict_unscaled(rows, self._outputs[-1]).logps)
             self._apart.add(chunk.rows.hidden, grad.times(self._unscaled[-1]))
-        elif self._unscaled:
-            grad_logps = self._end_sequence(rows, chunk)
-            if not is_last:
-                self.predicted.append(Stats(grad_logps))
-                self._head_grad.add(chunk.rows.hidden, grad.times(grad_logps))
-        elif not is_last:
+        elif (grad_logps := self.end_sequence(rows, chunk)) is not None:
+            self.predicted.append(Stats(grad_logps))
+            self._head_grad.add(chunk.rows.hidden, grad.times(grad_logps))
+        else:
             self._head_grad.add(chunk.rows.hidden, grad.times(self.predict(rows, chunk).logps))
 
-    def _end_sequence(self, rows: slice, chunk: Chunk) -> Tensor:
-        """Add the unfinished chunks to dW, and return the prediction for `chunk`, in which their sequence ends."""
+    def end_sequence(self, rows: slice, chunk: Chunk) -> Tensor | None:
+        """Add any unfinished chunks to dW, and then return the prediction for `chunk`, in which their sequence ends."""
+        if not self._unscaled:
+            return None
         assert self._prediction.predict is not None
         unscaled = concatenated(*self._unscaled)
         outputs = map_tensors(concatenated, *self._outputs, self._outputs_of(chunk))

@@ -289,10 +289,10 @@ def tied(anchor: Tensor, result: Any) -> tuple[Tensor, Any]:
 class _Tie(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.zeros = torch.zeros_like(anchor)
+        ctx.save_for_backward(torch.zeros_like(anchor))
         ctx.set_materialize_grads(False)
         return tuple(tensor.clone() for tensor in (anchor, *tensors))
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return ctx.zeros, *gradients
+        return *ctx.saved_tensors, *gradients
