@@ -82,6 +82,29 @@ def test_the_policy_keeps_its_whole_head_under_vocab_size(backend, form):
     check(case, given, "grpo", case.rollout("old"), **options)
 
 
+@pytest.mark.parametrize("chunk_size", [None, 4])
+def test_a_small_top_k_keeps_the_divergence_s_gradient(chunk_size):
+    case, teacher = pair(vocabulary=2048)
+    check(case, whole(teacher), "grpo", case.rollout("old"), top_k=5, chunk_size=chunk_size, backend="torch")
+
+
+def test_the_rows_past_vocab_size_may_all_be_banned(backend):
+    case, teacher = pair(torch.float16, vocabulary=100, bias=True)
+    case.bias[80:] = -torch.inf
+    case, options = case.but(ids=case.ids % 80), dict(vocab_size=80, entropy_coef=0.1, backend=backend)
+    check(case, whole(teacher), "grpo", case.rollout("old"), **options)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_accuracy_ranks_the_rows_past_vocab_size_too(compiled):
+    case, teacher = pair(vocabulary=100)
+    ids, loss_fn = case.logits()[..., :50].argmax(-1), PolicyLoss("cross_entropy", distillation="jsd", vocab_size=50)
+    loss_fn = torch.compile(loss_fn, fullgraph=True, backend="aot_eager") if compiled else loss_fn
+    expected = (case.logits().argmax(-1) == ids).float().mean()
+    assert 0 < expected < 1
+    assert loss_fn(case.hidden, case.weight, ids, **whole(teacher)).metrics["accuracy"] == expected
+
+
 @FORMS
 def test_under_fullgraph(form):
     case, teacher = pair()

@@ -269,7 +269,8 @@ def _entries(spec: Spec) -> int:
 
 
 def _top_k_is_sparse(spec: Spec, store: Store) -> bool:
-    if not spec.may_wait or not spec.slots:
+    # A divergence has a gradient at every id.
+    if not spec.may_wait or not spec.slots or spec.teacher:
         return False
     if spec.slots > min(spec.shard.widest // SPARSE_COST, MAX_SLOTS) or _entries(spec) > MAX_ENTRIES:
         return False

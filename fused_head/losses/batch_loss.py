@@ -11,6 +11,7 @@ from ..inputs import Batch, UnfinishedSequence
 from ..inputs.teacher import TopK, teacher_problem, with_top_k
 from ..utils.tuples import map_tensors
 from .config import LossConfig
+from .distillation import beats_other_rows
 from .evaluation import LossInputs, evaluate
 from .terms import Denominators
 
@@ -22,6 +23,9 @@ class BatchLoss:
         self.config, self.batch, self._denominators, self._token_count = config, batch, denominators, token_count
         self.problem, self._top_k = self._with_teacher()
         self._other_rows = self._run_other_rows() if batch.other_rows and config.scores_whole_head else None
+        if batch.other_rows and not config.scores_whole_head:
+            # Autograd copies dW into a gradient of the whole head's size.
+            (self.problem,) = sharing_budget(self.problem)
         # With fixed shapes, gathering may still mark bad rows, so it comes before the engine runs.
         self._inputs = self._gather() if batch.fixed else None
         self._policy_gradient: Tensor | None = None
@@ -44,6 +48,8 @@ class BatchLoss:
             untempered = batch.run(second, expected).logps
         reads_reference = batch.arguments.ref_logps is not None and (config.has_kl or config.basic_metrics)
         stats = batch.run(problem, self.prediction(warning), full_logps=reads_reference, full_logps_grad=config.has_kl)
+        if (other := self._other_rows) and stats.is_top1 is not None:
+            stats = stats._replace(is_top1=stats.is_top1 & beats_other_rows(stats, other))
         return stats if untempered is None else stats._replace(untempered_logps=untempered)
 
     def prediction(self, warning: WarnOnce | None = None) -> GradPrediction:
@@ -95,8 +101,12 @@ class BatchLoss:
                 f"cannot take; pass vocab_size={len(batch.head.weight) + len(head.weight)}, or add a DistillationLoss "
                 "in place of distillation."
             )
+        if head.bias is not None:
+            # Rows whose biases are all -inf would have no softmax. This bound fits float16.
+            head = replace(head, bias=head.bias.clamp(min=-6e4))
         shard, ids = Shard.of(head, dict), torch.zeros_like(batch.layout.ids)
-        other = batch.problem_of(batch.rows, head, ids, shard, copied_bytes=0, outputs=["logsumexp"])
+        top_size = int("is_top1" in self.config.outputs)
+        other = batch.problem_of(batch.rows, head, ids, shard, copied_bytes=0, outputs=["logsumexp"], top_size=top_size)
         self.problem, other = sharing_budget(self.problem.asking("logsumexp"), other)
         return batch.run(other, GradPrediction(other_grads=frozenset({"logsumexp", "entropy"})))
 

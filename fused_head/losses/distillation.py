@@ -121,6 +121,12 @@ def with_other_rows(stats: Stats, logsumexp: Tensor, entropy: Tensor) -> Stats:
     )
 
 
+def beats_other_rows(stats: Stats, other: Stats) -> Tensor:
+    """Whether the target's logit reaches that of the likeliest row past `vocab_size`."""
+    assert stats.logsumexp is not None and other.logsumexp is not None and other.score_logps is not None
+    return stats.logps + stats.logsumexp >= other.score_logps[:, 0] + other.logsumexp
+
+
 def _normalised(logps: Tensor) -> Tensor:
     return logps - logps.logsumexp(1, keepdim=True).nan_to_num(torch.nan, neginf=0)
 
