@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from fused_head import Head, PolicyLoss, token_stats
+from fused_head import DistillationLoss, Head, PolicyLoss, linear_cross_entropy, token_stats
 from fused_head.engine.backends.torch import TorchBackend
 from fused_head.engine.schedules import gradients, recompute
 from fused_head.profile.peak import with_peak
@@ -146,6 +146,26 @@ def test_max_workspace_is_never_exceeded(real_backend, dtype, options):
         workspace(case, max_workspace=least - 1, **options)
     for budget in (least, int(1.5 * least), 3 * least, 8 * least):
         assert workspace(case, max_workspace=budget, **options) <= budget
+
+
+@pytest.mark.parametrize("way", ["label_smoothing", "vocab_size"])
+def test_max_workspace_counts_each_copy_of_a_large_head(real_backend, way):
+    # The back end copies a weight of an odd width.
+    case = make_case(shape=(1, 4), width=1023 if way == "label_smoothing" else 1024, vocabulary=8192)
+    (hidden, weight, _), ids = case.leaves(), case.ids % 8000
+    teacher = dict(teacher_ids=ids[..., None], teacher_logps=-case.noise(1).abs()[..., None])
+
+    def step(**options):
+        if way == "label_smoothing":
+            loss = linear_cross_entropy(hidden, weight, ids, label_smoothing=0.1, backend=real_backend, **options)
+        else:
+            loss = DistillationLoss(vocab_size=8000, backend=real_backend, **options)(
+                hidden, weight, ids, **teacher
+            ).loss
+        loss.backward()
+
+    least = least_workspace(step)
+    assert with_peak(partial(step, max_workspace=least), DEVICE)[1] - weight.nbytes - hidden.nbytes <= least
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

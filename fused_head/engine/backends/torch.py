@@ -207,9 +207,10 @@ class TorchBackend(Backend):
             return out.addcmul_(matrix, factor) if add else torch.mul(matrix, factor, out=out)
         # The CPU would convert whole operands first.
         for strip in self._strips(matrix):
-            out[strip] = (
-                torch.addcmul(out[strip], matrix[strip], factor[strip]) if add else matrix[strip] * factor[strip]
-            )
+            if add:
+                out[strip].addcmul_(matrix[strip], factor[strip])
+            else:
+                out[strip] = matrix[strip] * factor[strip]
         return out
 
     def _split(self, weight: Tensor, low: Tensor, high: Tensor) -> None:

@@ -62,10 +62,13 @@ def backward(
             gradients = sums and sums.finish()
             if gradients is None and warning and stats.with_nans(grad_outputs.logps).isfinite().all():
                 warning.warn()
-        del kept, backend
-        gradients = gradients or recompute.backward(inputs, spec.with_known_top(), stats, grad_outputs)
+        del kept
+        if gradients is None:
+            # A recomputation copies the operands for itself, so this pass's copies must go.
+            backend = backend_for(inputs, spec, plan.store)
+            gradients = recompute.backward(inputs, spec.with_known_top(), stats, grad_outputs)
         if grad_outputs.mean_logits is not None and spec.rows and not spec.has_capped_mean:
-            add_uncapped_gradient(backend_for(inputs, spec, plan.store), grad_outputs.mean_logits, *gradients)
+            add_uncapped_gradient(backend, grad_outputs.mean_logits, *gradients)
     return gradients if gradients.hidden is None else gradients._replace(hidden=spec.shard.sum(gradients.hidden))
 
 
