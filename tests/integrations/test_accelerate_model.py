@@ -52,6 +52,14 @@ def test_the_keywords_of_the_models_own_loss():
         ours(**inputs, logits_to_keep=4)
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_a_replica_of_data_parallel_is_refused(training):
+    # `nn.DataParallel` makes its replicas so, but only with several GPUs.
+    replica = accelerated(tiny().train(training))._replicate_for_data_parallel()
+    with pytest.raises(RuntimeError, match=r"nn\.DataParallel.*torchrun"):
+        replica(**batch())
+
+
 def test_packed_sequences_are_scored_apart():
     stock, ids, lengths = tiny().train(), batch(count=1)["input_ids"], [4, 2, 3]
     ours, positions = accelerated(stock), torch.cat(list(map(torch.arange, lengths)))[None]

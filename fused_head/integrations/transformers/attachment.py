@@ -196,6 +196,11 @@ def _add_hooks(model: nn.Module, base: Any) -> list[RemovableHandle]:
 
 
 def _before(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    if getattr(module, "_is_replica", False):
+        raise RuntimeError(
+            "An attached model cannot run under nn.DataParallel, whose replicas would all call the first one's "
+            "forward. Start a process for each GPU, as torchrun does, or set CUDA_VISIBLE_DEVICES to one GPU."
+        )
     head_fn = kwargs.get("head_fn")
     if head_fn is None or isinstance(head_fn, Watched):
         return None
