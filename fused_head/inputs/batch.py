@@ -143,6 +143,7 @@ class Batch:
                 f"which has shape {tuple(getattr(self.arguments, ids_name).shape)}."
             )
         logps = logps.detach().double()
+        Shard.of(self.head, lambda: {name: logps})
         padding = (ids < 0) | ~(logps > -torch.inf)
         sorted_ids, order = ids.masked_fill(padding, -1).sort(dim=1, stable=True)
         sorted_logps = logps.gather(1, order)

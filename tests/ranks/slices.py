@@ -1,12 +1,15 @@
-"""`score_ids`, `top_logps`, `logsumexp`, `grad_samples` and distillation on one rank's slice of the vocabulary."""
+"""More outputs, `grad_samples`, label smoothing and distillation on one rank's slice of the vocabulary."""
 
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from .. import test_distillation, test_score_ids
+from fused_head import Head, token_stats
+
+from .. import test_cross_entropy, test_distillation, test_score_ids, test_teacher_in_policy_loss
 from ..cases import assert_matches, our_loss
 
 
@@ -44,6 +47,25 @@ def check_slices(start, stop, dtype, backend):
         found = test_distillation.ours(mine(case), whole(mine(teacher)), **weighted)
     check(found, lambda dtype: test_distillation.oracle(case, whole(teacher), dtype=dtype, **weighted))
 
+    for each, options in product([case, case.but(transform={})], [{}, dict(reduction="none"), dict(grad_samples=300)]):
+        options = options | dict(weight=test_cross_entropy.class_weights(case), label_smoothing=0.2, z_loss_coef=0.01)
+        found = test_cross_entropy.ours(mine(each), chunk_size=4, backend=backend, **options)
+        check(found, partial(test_cross_entropy.oracle, each, **options))
+
+    for given, everywhere in [(whole(mine(teacher)), whole(teacher)), (top, top)]:
+        call, options = ("grpo", case.rollout("old")), dict(entropy_coef=0.1, chunk_size=4, backend=backend)
+        found = test_teacher_in_policy_loss.ours(mine(case), given, *call, **options)
+        check(found, partial(test_teacher_in_policy_loss.oracle, case, everywhere, *call, **options))
+
+    part = mine(case)
+    head = Head(part.weight, bias=part.bias, **part.transform)
+    found = token_stats(case.hidden, head, case.ids, log_sum_sq_probs=True, backend=backend).log_sum_sq_probs
+
+    def squares(dtype):
+        return {"squares": (2 * case.logits(case.leaves(dtype)).log_softmax(-1)).logsumexp(-1).detach()}
+
+    assert_matches({"squares": found}, squares, dtype)
+
     shorter = mine(teacher, slice(start, stop - (start == 0)))
     with pytest.raises(ValueError, match="the same slice"):
         test_distillation.ours(mine(case), whole(shorter), "jsd", backend=backend)
@@ -63,6 +85,9 @@ def check_slices(start, stop, dtype, backend):
     other = mine(teacher).but(hidden=on_the_first_rank(torch.neg, teacher.hidden))
     with pytest.raises(ValueError, match="differ in teacher_hidden"):
         test_distillation.ours(mine(case), whole(other), "jsd", backend=backend)
+    other = top | dict(teacher_logps=on_the_first_rank(lambda logps: logps - 1, top["teacher_logps"]))
+    with pytest.raises(ValueError, match="differ in teacher_logps"):
+        test_distillation.ours(mine(case), other, "jsd", backend=backend)
     for name, values in inputs.items():
         with pytest.raises(ValueError, match="differ in advantages, rollout_weights or the old"):
             our_loss(mine(case), "grpo", inputs | {name: on_the_first_rank(torch.neg, values)}, backend=backend)
