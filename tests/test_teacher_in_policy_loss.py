@@ -111,6 +111,13 @@ def test_under_fullgraph(form):
     check(case, form(teacher), "grpo", case.rollout("old"), entropy_coef=0.1, compiled=True)
 
 
+def test_masked_tokens_stay_out_under_fullgraph_and_vocab_size():
+    case, teacher = pair()
+    case, options = case.but(ids=case.ids % 290), dict(vocab_size=290, entropy_coef=0.1, z_loss_coef=0.1)
+    assert not case.mask.all()
+    check(case, whole(teacher), "grpo", case.rollout("old"), compiled=True, **options)
+
+
 @objective("gated_by_the_divergence")
 def gated(tokens):
     return -tokens.advantages * tokens.logps + tokens.extras["weights"] * tokens.divergence.square()
