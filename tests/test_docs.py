@@ -18,7 +18,7 @@ from . import dense
 from .cases import assert_matches
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 # tests/setups runs the code of the page on Megatron.
 RUN_HERE = [page for page in PAGES if page.stem != "megatron"]
 ENVIRONMENT = os.environ | {"CUDA_VISIBLE_DEVICES": ""}

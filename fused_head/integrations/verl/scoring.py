@@ -151,18 +151,6 @@ class MicroBatch:
         count, width = self.padded_shape
         return values.new_zeros((count + 1) * width).index_copy(0, self._slots[rows], values).view(-1, width)
 
-    def _padded(self, responses: Any) -> Tensor:
-        """The GPU waits for the first prediction, and `to_padded_tensor` would take several times as long."""
-        if not responses.is_nested:
-            return responses
-        return torch.nn.functional.pad(responses.values(), (0, 1))[self._padded_places]
-
-    @cached_property
-    def _padded_places(self) -> Tensor:
-        lengths = self._lengths(self.data["response_mask"])[:, None]
-        columns = torch.arange(self.padded_shape[1], device=lengths.device)
-        return torch.where(columns < lengths, lengths.cumsum(0) - lengths + columns, -1)
-
     @cached_property
     def _as_one_sequence(self) -> Any:
         """verl's losses cut out each response in a loop that waits for the device, and then work on the last axis.
@@ -170,7 +158,11 @@ class MicroBatch:
         Here there is one sequence, whose tokens are the padded responses. That gives the same gradient with no loop.
         """
         data, (count, _) = self.data, self.padded_shape
-        fields = {name: self._padded(data[name])[None] for name in RESPONSE_FIELDS if name in data}
+        fields = {name: data[name] for name in RESPONSE_FIELDS if name in data}
+        fields = {
+            name: (torch.nested.to_padded_tensor(values, 0, self.padded_shape) if values.is_nested else values)[None]
+            for name, values in fields.items()
+        }
         if "teacher_logprobs" in data and not self.has_teacher:
             teacher_logps = data["teacher_logprobs"].values().flatten()
             fields["teacher_logprobs"] = self._by_response(teacher_logps, self.positions)[..., None]
