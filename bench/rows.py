@@ -59,8 +59,13 @@ def cross_entropy():
     for sequences in (8, 2):
         on, tokens = Workload(sequences=sequences), f"{2048 * sequences:,} tokens"
         plain, ours = job("cross_entropy", on=on), contenders.linear_cross_entropy
-        yield f"{tokens}: fused_head", plain, ours, MANY, peers.quack
-        yield f"{tokens}: fused_head, label smoothing", job("cross_entropy", on=on, label_smoothing=0.1), ours, MANY
+        yield f"{tokens}: fused_head", plain, ours, 2 * MANY + 1, peers.quack
+        yield (
+            f"{tokens}: fused_head, label smoothing",
+            job("cross_entropy", on=on, label_smoothing=0.1),
+            ours,
+            2 * MANY + 1,
+        )
         yield from ((f"{tokens}: {name}", plain, peer) for name, peer in CROSS_ENTROPY_PEERS.items())
 
 
@@ -93,6 +98,7 @@ def budgets():
     yield "192 MiB", job(max_workspace=192 * MIB)
     yield "384 MiB", job(max_workspace=384 * MIB), contenders.policy_loss, MANY
     yield "384 MiB, on the real rows", job(on=REAL, max_workspace=384 * MIB)
+    yield "384 MiB, cross-entropy on the real rows", job("cross_entropy", on=REAL, given=(), max_workspace=384 * MIB)
 
 
 def modes():
@@ -128,11 +134,11 @@ def shapes():
 
 
 def scaling():
-    """On the real rows, whose dW is the hardest to sum. 49,152 tokens is the longest call that adds it in bf16."""
-    for sequences in (2, 24, 32):
+    """On the real rows, whose dW is the hardest to sum. 40,960 tokens is the longest call that adds it in bf16."""
+    for sequences in (2, 20, 32):
         on, tokens = replace(REAL, sequences=sequences), f"{2048 * sequences:,} tokens"
         yield f"{tokens}: fused_head", job(on=on)
-        if sequences == 24:
+        if sequences == 20:
             yield f"{tokens}: fused_head, cross-entropy", job("cross_entropy", on=on, given=())
         else:
             yield from ((f"{tokens}: {name}", job(on=on), PEERS[name]) for name in ("full logits, eager", "TRL"))
@@ -143,7 +149,7 @@ def heads():
         yield f"{model}: fused_head", job(on=on), contenders.policy_loss, MANY
         yield from ((f"{model}: {name}", job(on=on), PEERS[name]) for name in ("full logits, compiled", "TRL"))
     yield "Gemma-2-2B: fused_head", job(on=Workload(width=2304, vocabulary=256_000, softcap=30.0))
-    yield "GPT-2: fused_head", job(on=Workload(width=768, vocabulary=50_257))
+    yield "GPT-2: fused_head", job(on=Workload(width=768, vocabulary=50_257)), contenders.policy_loss, 41
 
 
 def small():

@@ -90,9 +90,9 @@ def test_the_measured_peak_grows_with_the_tokens_on_a_gpu(dtype, options):
     ("tokens", "options", "size", "sum_dtype"),
     [
         (2048, {}, 2048, None),
-        (24_576, {}, 2048, torch.bfloat16),
-        (24_577, {}, 4096, torch.bfloat16),
-        (49_153, {}, 4096, torch.float32),
+        (20_480, {}, 2048, torch.bfloat16),
+        (20_481, {}, 4096, torch.bfloat16),
+        (40_961, {}, 4096, torch.float32),
         (16_384, dict(chunk_size=1000), 1000, torch.float32),
         (16_384, dict(max_workspace=384 * 2**20), 1024, torch.bfloat16),
         (16_384, dict(dtype=torch.float16), 4096, torch.float32),

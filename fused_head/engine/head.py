@@ -52,8 +52,8 @@ class Head:
             return self, None
         if vocab_size > rows:
             raise ValueError(f"vocab_size={vocab_size}, but the head has only {rows:,} rows; pass at most that.")
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        parts = {name: tensor.split([vocab_size, rows - vocab_size]) for name, tensor in tensors.items()}
+        names = [name for name in ("weight", "bias", "up") if getattr(self, name, None) is not None]
+        parts = {name: getattr(self, name).split([vocab_size, rows - vocab_size]) for name in names}
         first, rest = (replace(self, **{name: pair[side] for name, pair in parts.items()}) for side in (0, 1))
         return first, rest
 

@@ -21,7 +21,7 @@ EFFICIENT_ROWS = 2048
 FEWEST_ROWS = 512
 # Each addition to a bf16 dW rounds it. Up to this many keep its error on a trained model's rows under 5.5e-3. A call
 # of more than LONG_CALL rows gets fewer, since more of dW's rows then get a term from every chunk.
-MOST_ADDITIONS, MOST_ADDITIONS_IF_LONG, LONG_CALL = 16, 12, 16384
+MOST_ADDITIONS, MOST_ADDITIONS_IF_LONG, LONG_CALL = 16, 10, 16384
 # A chunk may grow to this many times its default size, to hold a sequence that the loss needs whole. Beside
 # a teacher the default is smaller.
 MOST_GROWTH, MOST_GROWTH_WITH_TEACHER = 3, 4
