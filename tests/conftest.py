@@ -1,6 +1,5 @@
 import os
 import sys
-import zlib
 from functools import cache, wraps
 from importlib.util import find_spec
 
@@ -15,7 +14,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 from fused_head.engine import devices, problem
-from fused_head.engine.schedules import dense
 
 # The first matmul's tiles: this card's for a wide head and for a narrow one, and that of cards before Hopper.
 TILES = {
@@ -101,10 +99,3 @@ def backend(request, monkeypatch):
         pytest.importorskip("triton")
         monkeypatch.setattr(problem, "tiling_on", lambda device, dtype, _: TILES[tile](device, dtype))
     return name
-
-
-@pytest.fixture(autouse=True)
-def small_or_large_call(request, monkeypatch):
-    """Nearly every call here is small. Half the tests, chosen by name, order their last chunk as a large call does."""
-    if zlib.crc32(request.node.name.encode()) % 2:
-        monkeypatch.setattr(dense, "SMALL_CALL", 0)

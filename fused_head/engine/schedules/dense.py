@@ -28,9 +28,6 @@ from ..problem import Inputs, Store
 from ..stats import RowStats, Stats, concatenated
 from .gradients import GradSums, HeadGrad, HeadMatrices, HiddenGrad
 
-# Under this many products in a matmul, the CPU's launches take longer than the GPU's work.
-SMALL_CALL = 2**40
-
 
 class Saved(NamedTuple):
     last_chunk: Stored | None = None
@@ -49,23 +46,21 @@ def forward(backend: Backend, plan: Plan, prediction: GradPrediction) -> tuple[l
 
     hidden_grad, head_grad = HiddenGrad.empty(backend, last.stop), HeadGrad(backend, plan.weight_sum_dtype)
     predictor, stats = _Predictor(backend, plan, prediction, head_grad), []
-    predicts = last.start > 0 and (plan.spec.grads.head or not plan.only_logps)
-    # The last chunk's dX keeps the GPU busy while the CPU reads the check, or in a small call while it takes the loss.
-    is_small = last.stop * plan.spec.width * plan.spec.shard.widest < SMALL_CALL
-    keeps_last = predicts and not (plan.only_logps and is_small)
+    # The last chunk's dX keeps the GPU busy: during the check if there is one, and otherwise during the loss.
+    has_check = last.start > 0 and (plan.spec.grads.head or not plan.only_logps)
     chunk: Chunk | None
     for rows in plan.chunks:
         # The earlier chunk's teacher and gradient must be freed first.
         chunk = grad = None
         chunk = forward_chunk(backend, rows, buffer, gradient_follows=rows != last and not prediction.reads_divergence)
-        if plan.only_logps and not (rows == last and keeps_last):
+        if rows == last and has_check:
+            predictor.end_sequence(rows, chunk)
+        elif plan.only_logps:
             grad = backend.differentiate_logps(chunk)
             hidden_grad.write(rows, grad)
-        if rows == last:
-            predictor.end_sequence(rows, chunk)
-        elif grad and predicts:
-            predictor.add_to_head(rows, chunk, grad)
-        elif predicts:
+            if has_check:
+                predictor.add_to_head(rows, chunk, grad)
+        else:
             grad = chunk_gradient(backend, chunk, predictor.predict(rows, chunk))
             hidden_grad.write(rows, grad)
             head_grad.add(chunk.rows.hidden, grad)
@@ -73,7 +68,7 @@ def forward(backend: Backend, plan: Plan, prediction: GradPrediction) -> tuple[l
 
     assert chunk is not None
     return stats, Saved(
-        last_chunk=chunk.stored if keeps_last else None,
+        last_chunk=chunk.stored if has_check else None,
         last_grad=grad if plan.spec.grads.head else None,
         hidden_sums=hidden_grad.sums,
         row_scale=hidden_grad.row_scale,
@@ -100,7 +95,7 @@ def backward(backend: Backend, plan: Plan, stats: RowStats, saved: Saved, grad_o
         grad = chunk_gradient(backend, Chunk(rows, stats.at(last), saved.last_chunk), grad_outputs.at(last))
         hidden_grad.write(last, grad)
     elif grad:
-        row_scale = None if last.start else hidden_grad.row_scale
+        row_scale = hidden_grad.row_scale
         grad = grad.times(grad_outputs.logps[last]) if row_scale is None else grad._replace(row_scale=row_scale)
 
     if (factor := checked_factor()) is None:
