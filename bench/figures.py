@@ -22,8 +22,8 @@ REAL_ROWS = {
     "real rows": "fused_head,\ngrad_samples=256\n(real rows)",
     "real rows, cut-cross-entropy": "cut-cross-entropy\n(real rows)",
 }
-# Beside its point, this label would run into TRL's.
-LABEL_OFFSETS = {"Liger scaled cross-entropy": (-4, 7)}
+# Beside their points, these labels would run into TRL's and into the floor's line.
+LABEL_OFFSETS = {"Liger scaled cross-entropy": (-4, 7), "fused_head": (5, 5)}
 OURS, THEIRS = "#c2410c", "#475569"
 
 
@@ -112,7 +112,7 @@ def cross_entropy(saved, time, memory):
     colors = [OURS if row["ours"] else THEIRS for row in rows]
     for axes, name, style, label in ((time, "ms", "%.1f", "Time (ms)"), (memory, "peak_gib", "%.2f", "Peak GiB")):
         axes.bar_label(axes.barh(range(len(rows)), [row[name] for row in rows], color=colors), fmt=style, padding=3)
-        axes.set(xlabel=label, yticks=[], ylim=(len(rows) - 0.5, -0.5), xmargin=0.18)
+        axes.set(xlabel=label, yticks=[], ylim=(len(rows) - 0.5, -0.5), xmargin=0.25)
     time.set_yticks(range(len(rows)), [row["name"].partition(": ")[2] for row in rows], parse_math=False)
     time.figure.suptitle("Cross-entropy step: 16,384 tokens, H = 2,048, V = 151,936, bf16")
 
