@@ -88,7 +88,11 @@ def test_an_estimate_is_within_5_percent_of_the_peak_on_a_gpu(row, capsys):
         arguments += " --off-policy"
     profile(arguments.split())
     peak = float(capsys.readouterr().out.split()[-3].replace(",", "")) / 1024
-    assert peak == pytest.approx(PEAKS[row.table, row.name], rel=0.05)
+    if {"top_entropy_quantile", "distillation"} & dict(job.options).keys():
+        # The manual says that it is only a bound here.
+        assert peak >= PEAKS[row.table, row.name]
+    else:
+        assert peak == pytest.approx(PEAKS[row.table, row.name], rel=0.05)
 
 
 @pytest.mark.parametrize(

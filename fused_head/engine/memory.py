@@ -41,15 +41,23 @@ def forward_only(spec: Spec, store: Store, rows: int, room: int = 0) -> int:
     return _held(spec) + max(chunk - room, _picking(spec, spec.rows))
 
 
-def by_tokens(spec: Spec, store: Store, rows: int, weight_sum_dtype: torch.dtype | None, copies: int) -> int:
+def by_tokens(
+    spec: Spec, store: Store, rows: int, weight_sum_dtype: torch.dtype | None, copies: int, only_logps: bool
+) -> int:
     """Chunks of tokens, with that many `copies` of dW's sums. Without their dtype, one chunk writes dW."""
     vocabulary, dtype = spec.shard.widest, weight_sum_dtype
     if dtype is None:
         weight = _weight_bytes(spec, vocabulary, spec.grads.weight) + _rounding(spec, rows_written_at_once(spec))
     else:
         weight = copies * _weight_bytes(spec, vocabulary, dtype)
-    # The check of a prediction runs beside the last chunk, which is freed before the sums are rounded.
-    working = _chunk(spec, store, rows, vocabulary) + _scaled_hidden(spec, rows) + weight + _picking(spec, spec.rows)
+    chunk = _chunk(spec, store, rows, vocabulary)
+    # The check of a prediction runs beside the last chunk's logits, before any room is made for their gradient.
+    logits = _chunk(spec, store, rows, vocabulary, kept=False) if store is Store.EXACT_LOGITS else chunk
+    working = max(chunk, logits + _picking(spec, spec.rows)) + _scaled_hidden(spec, rows) + weight
+    if dtype is None and only_logps and store is Store.EXPONENTIALS:
+        # The only chunk's tile sums are freed before dW is made.
+        working -= min(rows * _tile_sums(spec, vocabulary), weight)
+    # The last chunk is freed before the sums are rounded.
     rounding = 0 if dtype in (None, spec.grads.weight) else _weight_bytes(spec, vocabulary, dtype)
     return _held(spec) + _hidden_sums(spec) + max(working - gradient_bytes(spec), rounding)
 
@@ -140,11 +148,16 @@ def _logits(spec: Spec, store: Store, rows: int, columns: int, kept: bool) -> in
         upcast = (rows + min(columns, FLOAT32_DEPTH)) * spec.width * (spec.dtype != spec.matrix_dtype)
         return values + (temporaries * strip + upcast) * spec.sum_dtype.itemsize
     tiles = cdiv(columns, spec.tiling.columns)
-    # Recomputed exponentials need no sums. One tile's are vectors, and so are not counted.
+    # Recomputed exponentials need no sums.
     has_sums = columns >= spec.shard.widest or store is Store.LOGITS
-    sums = 4 * len(TileSums._fields) * (tiles - 1) * has_sums
+    sums = _tile_sums(spec, columns) * has_sums
     ranking = (16 if tiles <= SHORT_SORT else 48) * tiles * bool(spec.truncation or spec.top_size)
     return values + rows * (sums + ranking)
+
+
+def _tile_sums(spec: Spec, columns: int) -> int:
+    """Of one row. One tile's are vectors, and so are not counted."""
+    return 4 * len(TileSums._fields) * (cdiv(columns, spec.tiling.columns) - 1) if spec.tiling else 0
 
 
 def _operand_width(spec: Spec) -> int:

@@ -72,7 +72,7 @@ class Plan(NamedTuple):
                 return memory.sparse(spec, store, size)
         if self.by_vocab:
             return memory.by_vocab(spec, store, size)
-        return memory.by_tokens(spec, store, size, self.weight_sum_dtype, copies=1 + bool(self.unfinished))
+        return memory.by_tokens(spec, store, size, self.weight_sum_dtype, 1 + bool(self.unfinished), self.only_logps)
 
     @property
     def fits(self) -> bool:
