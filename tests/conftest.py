@@ -87,7 +87,9 @@ def pytest_generate_tests(metafunc):
         others = [pytest.param(f"triton {tile}", marks=marks) for tile in TILES if every and tile != "wide"]
         torch_too = ["torch", "torch 16-bit"] if every and not torch.cuda.is_available() else ["torch"]
         torch_too = [] if metafunc.definition.get_closest_marker("triton_only") else torch_too
-        metafunc.parametrize("backend", [*torch_too, "triton wide", *others], indirect=True)
+        wide_marks = [pytest.mark.slow] if metafunc.definition.get_closest_marker("slow_on_triton") else []
+        wide = pytest.param("triton wide", marks=wide_marks)
+        metafunc.parametrize("backend", [*torch_too, wide, *others], indirect=True)
 
 
 @pytest.fixture

@@ -384,6 +384,7 @@ def test_what_cannot_be_traced_is_named(options, more, name):
 
 
 @pytest.mark.parametrize("name", ["grpo", "a step, grad_samples", "token_stats", "a teacher's head"])
+@pytest.mark.slow_on_triton
 def test_opcheck(backend, name):
     calls = []
 

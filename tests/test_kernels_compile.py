@@ -16,15 +16,13 @@ KERNELS = {
 
 
 @pytest.mark.parametrize(
-    ("architecture", "only"),
-    [(89, ["logit_tiles"]), (90, []), *(pytest.param(each, [], marks=pytest.mark.slow) for each in (80, 89, 100, 120))],
-    ids=str,
+    "architecture", [90, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 89, 100, 120))]
 )
-def test_kernels_compile(architecture, only):
+def test_kernels_compile(architecture):
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "tests.compile_kernels", str(architecture), *only]
+    command = [sys.executable, "-m", "tests.compile_kernels", str(architecture)]
     report = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
-    assert {kernel["name"] for kernel in report["kernels"]} == (set(only) or KERNELS)
+    assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
     assert report["recompiled"] == 0
     for kernel in report["kernels"]:
         assert kernel["shared"] <= 1024 * SHARED_KIB[architecture] and not kernel["serialised"], kernel

@@ -71,6 +71,7 @@ def test_a_vocabulary_of_one_is_certain(backend):
 
 
 @pytest.mark.parametrize("vocabulary", [129, 50_257])
+@pytest.mark.slow_on_triton
 def test_logits_all_near_minus_100(backend, vocabulary):
     case = make_case(shape=(1, 24), width=100, vocabulary=vocabulary)
     case.hidden[..., 0], case.weight[:, 0] = 10, -10
@@ -130,6 +131,7 @@ def test_scale_then_cap_then_temperature(backend, outputs):
 
 @pytest.mark.parametrize("outputs", [("logps",), ("entropy",)], ids="+".join)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.slow_on_triton
 def test_near_uniform_rows_keep_every_small_term(backend, dtype, outputs):
     case = make_case(dtype, shape=(1, 24), width=32, vocabulary=32_768, spread=0.02)
     leaves = case.leaves()
@@ -175,6 +177,7 @@ def test_autocast_rounds_the_inputs_and_keeps_their_dtypes(backend, chunk_size):
 
 @pytest.mark.parametrize("where", ["hidden", "weight", "bias"])
 @pytest.mark.parametrize("options", [{}, dict(top_k=5), dict(top_p=0.9)], ids=str)
+@pytest.mark.slow_on_triton
 def test_nan_in_a_live_input_reaches_the_loss(backend, where, options):
     case = make_case(torch.bfloat16, bias=True)
     inputs = case.rollout("old")

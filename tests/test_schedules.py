@@ -129,6 +129,7 @@ def saving_copies():
 
 @EVERY_CALL
 @pytest.mark.parametrize("way", ["hooks", "checkpoint"])
+@pytest.mark.slow_on_triton
 def test_the_backward_pass_reads_only_what_autograd_saved(backend, options, way):
     case = make_case(shape=(2, 8), width=16, vocabulary=50)
     case, inputs, leaves = case.but(mask=torch.ones_like(case.mask)), case.rollout("old"), case.leaves()
@@ -175,6 +176,7 @@ def test_neither_the_loss_nor_the_log_keeps_a_tensor_after_the_backward_pass(cap
 @EVERY_CALL
 @pytest.mark.parametrize("where", ["weight", "hidden"])
 @pytest.mark.parametrize("zeros", [0, 1, 2])
+@pytest.mark.slow_on_triton
 def test_a_nan_loss_has_nan_gradients(backend, options, where, zeros):
     """So a loss scaler skips the step. A sequence without an advantage hides nothing."""
     case = make_case(torch.bfloat16, shape=(2, 8), vocabulary=50)

@@ -63,6 +63,7 @@ def test_the_sum_of_two_losses_in_three_matmuls(backend, matmuls, form, kind, na
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("way", ["one chunk", "top_p", "budget"])
+@pytest.mark.slow_on_triton
 def test_other_terms_beside_a_whole_teacher(backend, dtype, way):
     case, teacher = pair(dtype, bias=True, vocabulary=600 if way == "budget" else 100)
     run = partial(check, case, whole(teacher), "grpo", case.rollout("old", "ref"), beta=0.1, entropy_coef=0.1)
