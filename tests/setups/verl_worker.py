@@ -137,7 +137,7 @@ def scores_of(outputs, rows):
 
 def actor(
     folder, family="llama", lora=False, loss=runs.loss_of, form="nested", teacher=None, temperatures=False,
-    packed=True, dtype="fp32", **options,
+    packed=True, dtype="fp32", size=2, **options,
 ):  # fmt: skip
     """The old policy's pass, the reference's with any adapter turned off, and then two steps."""
     path, adapter = saved_model(folder, family, lora)
@@ -165,7 +165,7 @@ def actor(
     def run(fused):
         engine = real_engine(path, adapter, fused, packed, dtype, **options)
         mine = slice(engine.get_data_parallel_rank(), None, engine.get_data_parallel_size())
-        batch_of = partial(runs.batch_of, use_fused_kernels=fused, use_dynamic_bsz=False, micro_batch_size_per_gpu=2)
+        batch_of = partial(runs.batch_of, use_fused_kernels=fused, use_dynamic_bsz=False, micro_batch_size_per_gpu=size)
         in_scoring, in_training = runs.HeadMatmuls(), runs.HeadMatmuls()
 
         def scoring_error(counter):
@@ -213,6 +213,7 @@ FSDP1, FSDP2 = dict(strategy="fsdp"), dict(strategy="fsdp2")
 ULYSSES = dict(ulysses_sequence_parallel_size=2)
 HEAD_UNIT = dict(wrap_policy={"min_num_params": 3000})
 DISTILLATION = dict(loss=partial(runs.loss_of, distillation=TOP_K), teacher=runs.TOP_K, temperatures=True)
+NO_CLIP = dict(clip_ratio_low=1.0, clip_ratio_high=1e9)
 ACTORS = {
     "FSDP1": FSDP1,
     "FSDP1, head as a unit": FSDP1 | HEAD_UNIT,
@@ -241,7 +242,8 @@ ACTORS = {
     | dict(family="gemma2", pad_to_length=True, pad_to_length_bucket=16),
     "FSDP2, Ulysses, tied, LoRA": FSDP2 | ULYSSES | dict(family="qwen2", lora=True),
     "FSDP2, Ulysses, top-K distillation": FSDP2 | ULYSSES | DISTILLATION,
-    "FSDP2, Ulysses, gspo, recomputed": FSDP2 | ULYSSES | dict(loss=partial(runs.loss_of, "gspo")),
+    # Each rank has several chunks, and no clip leaves a token without a gradient.
+    "FSDP2, Ulysses, gspo, recomputed": FSDP2 | ULYSSES | dict(size=8, loss=partial(runs.loss_of, "gspo", **NO_CLIP)),
 }
 SCENARIOS = {name: partial(actor, **options) for name, options in ACTORS.items()}
 SCENARIOS |= {f"DTensor, Shard({dim})": partial(sharded_weight, dim=dim) for dim in (0, 1)}
