@@ -60,6 +60,7 @@ def test_float64(chunk_size):
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.every_tile
+@pytest.mark.slow_on_triton
 def test_any_size(backend, dtype, shape, width, vocabulary):
     case = make_case(dtype, shape, width, vocabulary, spread=1.0)
     check_stats(case.but(mask=torch.ones_like(case.mask)), backend=backend)
@@ -105,6 +106,7 @@ def test_a_nearly_certain_target_keeps_its_digits(backend, dtype, outputs):
 @EACH_DTYPE
 @CHUNKS
 @pytest.mark.every_tile
+@pytest.mark.slow_on_triton
 def test_a_bias_of_minus_infinity(backend, dtype, chunk_size):
     case = make_case(dtype, vocabulary=600, bias=True)
     case.bias[256:520] = case.bias[3] = -torch.inf

@@ -37,6 +37,7 @@ class Float64Head(trl.GRPOTrainer):
         return logps, entropy.detach(), None
 
 
+@pytest.mark.slow
 def test_three_steps_on_a_pretrained_model(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED, pad_token="<|endoftext|>")
     options = dict(max_steps=3, max_completion_length=4, learning_rate=2e-3, beta=0.05, disable_dropout=True)
