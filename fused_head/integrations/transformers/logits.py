@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ... import Head
-from ...engine import LowRankHead
 
 # Under any cap the first is on the straight part of the tanh, and the second on the flat part.
 TINY, HUGE = 2.0**-20, 2.0**30
@@ -87,6 +86,4 @@ class Transform:
             return head
         if head.group is not None:
             raise Unreproducible("it drops the padding of a tensor-parallel head; leave the head out of the plan")
-        rows = slice(self.vocab_size)
-        head = replace(head, weight=head.weight[rows], bias=None if head.bias is None else head.bias[rows])
-        return replace(head, up=head.up[rows]) if isinstance(head, LowRankHead) else head
+        return head.split(self.vocab_size)[0]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ... import Head
+from ...inputs.modules import is_zero3
 from ...utils.ranks import is_distributed
 from ..frameworks import find_hook, missing_hook
 from ..losses import divergence_loss
@@ -91,7 +92,7 @@ def _gathered(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[
             # Each rank has a batch of its own, and by default the other ranks' gradients would be dropped.
             return parameter.full_tensor(grad_placements=[Partial("avg")] * parameter.device_mesh.ndim)
         # ZeRO-3 empties its parameters again before the backward pass, which may read them.
-        return parameter.clone() if hasattr(parameter, "ds_id") else parameter
+        return parameter.clone() if is_zero3(parameter) else parameter
 
     with find_hook("trl.trainer.utils", "maybe_gather_lm_head_ctx")(weight, bias):
         # FSDP2's shards are the float32 master copy, whatever precision the model runs in.

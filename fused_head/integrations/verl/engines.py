@@ -12,7 +12,7 @@ from ... import Head
 from ..frameworks import find_hook, missing_hook
 from ..megatron import output_processor
 from ..transformers.attachment import attach, attachment_of
-from ..transformers.interception import HeadCall, evaluating
+from ..transformers.interception import HeadCall, probing
 from ..transformers.logits import Transform
 from .scoring import MicroBatch, setting
 
@@ -92,10 +92,8 @@ def _call_model(model: Any, /, *, verl_head_fn: Callable[[Tensor, Head], Outputs
     attachment = attachment_of(model)
     if attachment.probes.transform is None:
         # verl's patches of a vision-language model take no made-up batch, so the probe is the real one.
-        with torch.no_grad(), evaluating(model):
+        with probing(model):
             probe = HeadCall(model, lambda hidden, head: None, thorough=True).run(attachment.forward, **inputs)
-        # Autocast would reuse the weights that it has cast here, which have no gradient.
-        torch.clear_autocast_cache()
         attachment.probes.transform = Transform.fit(probe.given, probe.logits)
     transform = attachment.probes.transform
     call = HeadCall(model, lambda hidden, head: verl_head_fn(hidden, transform.onto(head)))
