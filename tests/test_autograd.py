@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from fused_head import Head, PolicyLoss, token_stats
+from fused_head import DistillationLoss, Head, PolicyLoss, token_stats
 
 from . import dense
 from .cases import assert_matches, assert_same_bits, check_stats, dense_loss, make_case, our_loss, results
@@ -189,3 +189,26 @@ def test_inside_a_compiled_step(backend, entry):
         exact = 2 * torch.nn.functional.cross_entropy((hidden[:, :length].tanh().double() @ weight.double().T).mT, ids)
         found = results(compiled(hidden[:, :length], weight, ids), [hidden, weight])
         torch.testing.assert_close(found, results(exact, [hidden, weight]))
+
+
+@pytest.mark.parametrize("options", [{}, dict(support_ids=CASE.ids[..., None])], ids=["whole", "kept set"])
+def test_a_batch_of_gradients_is_refused(options):
+    hidden, weight, _ = CASE.leaves()
+    logps = token_stats(hidden, weight, CASE.ids, **options).logps
+    with pytest.raises(RuntimeError, match=r"is_grads_batched.*once for each"):
+        torch.autograd.grad(logps, hidden, CASE.noise(1, (3, 2, 8)), is_grads_batched=True)
+
+
+@CHUNKS
+def test_a_teacher_may_be_updated_unless_its_logits_are_computed_again(backend, chunk_size):
+    def run(update):
+        leaves, teacher = CASE.leaves()[:2], dict(teacher_hidden=CASE.hidden / 2, teacher_head=CASE.weight.clone())
+        loss = DistillationLoss(backend=backend, chunk_size=chunk_size)(*leaves, CASE.ids, **teacher).loss
+        if update:
+            teacher["teacher_head"].mul_(2)
+        return torch.autograd.grad(loss, leaves, retain_graph=True), loss
+
+    (found, loss), (expected, _) = run(update=True), run(update=False)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match=r"teacher_head or teacher_hidden was changed.*after backward"):
+        loss.backward()

@@ -173,3 +173,12 @@ def test_the_most_top_ids_and_grad_samples():
     for logps in (exact.topk(1024).values, exact.gather(-1, found.top_ids)):
         assert (found.top_logps - logps).abs().max() < 2e-5
     assert relative_error(our_stats(case, grad_samples=1024)["d_weight"], our_stats(case)["d_weight"].double()) < 1 / 32
+
+
+def test_float16_under_allow_fp16_accumulation(backend, monkeypatch):
+    case = make_case(torch.float16)
+    expected = our_loss(case, "grpo", case.rollout(), backend=backend, chunk_size=8)
+    inputs = case.rollout()
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert_same_bits(our_loss(case, "grpo", inputs, backend=backend, chunk_size=8), expected)
+    assert torch.backends.cuda.matmul.allow_fp16_accumulation

@@ -19,6 +19,10 @@ VECTORS = 100
 
 @pytest.fixture
 def matmuls(backend, monkeypatch):
+    return count_matmuls(backend, monkeypatch)
+
+
+def count_matmuls(backend, monkeypatch):
     """The sizes of the products that the back end forms."""
     if backend == "triton":
         from fused_head.engine.backends.triton import TritonBackend

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from ..utils.tuples import map_tensors
 from . import operators, schedules
+from .handover import Handover, link_to
 from .memory import gradient_bytes, held_by_support
 from .plan import Plan, Schedule, check_limits, plan_call
-from .prediction import GradPrediction
+from .prediction import GradPrediction, WarnOnce
 from .problem import GradDtypes, Inputs, Problem, Spec
-from .saving import load, refuse_second_derivative, save
+from .saving import check_backward, load, save, unversioned, watch
 from .schedules.support import support_stats
-from .stats import NUM_DIFFERENTIABLE, Stats
+from .stats import NUM_DIFFERENTIABLE, RowStats, Stats
 
 logger = logging.getLogger("fused_head")
 
@@ -62,7 +63,13 @@ def _over_vocabulary(problem: Problem, prediction: GradPrediction) -> Stats:
         return operators.run(Problem(inputs, spec))
     check_limits(spec)
     plan = _logged_plan(spec, prediction)
-    return Stats(*HeadStats.apply(plan, prediction, inputs, inputs.hidden, inputs.weight, inputs.bias))
+    with torch.no_grad():
+        stats, saved = schedules.forward(inputs, plan, prediction)
+        # Copies, so that a caller's in-place edit cannot reach what the backward pass reads.
+        outputs = map_tensors(Tensor.clone, stats.outputs(inputs.logit_multiplier, spec.outputs))
+    if not any(spec.grads):
+        return outputs
+    return Stats(*HeadStats.apply(*link_to(inputs), plan, prediction.warning, outputs, (inputs, stats, saved)))
 
 
 def _logged_plan(spec: Spec, prediction: GradPrediction) -> Plan:
@@ -72,30 +79,39 @@ def _logged_plan(spec: Spec, prediction: GradPrediction) -> Plan:
 
 
 class HeadStats(torch.autograd.Function):
+    """Gives the fields of a `Stats`, and runs the plan's backward pass."""
+
     @staticmethod
-    def forward(ctx: Any, plan: Plan, prediction: GradPrediction, inputs: Inputs, *leaves: Any) -> tuple[Any, ...]:
-        """Gives the fields of a `Stats`. `leaves` are the hidden states, the weight and the bias."""
-        stats, saved = schedules.forward(inputs, plan, prediction)
-        if any(plan.spec.grads):
-            save(ctx, inputs, stats, saved)
-            ctx.plan, ctx.warning, ctx.overwritten = plan, prediction.warning, False
-            ctx.set_materialize_grads(False)
-        # Copies, so that a caller's in-place edit cannot reach what the backward pass reads.
-        outputs = map_tensors(Tensor.clone, stats.outputs(inputs.logit_multiplier, plan.spec.outputs))
+    def forward(
+        ctx: Any,
+        link: Tensor,
+        handover: Handover,
+        plan: Plan,
+        warning: WarnOnce | None,
+        outputs: Stats,
+        saved: tuple[Inputs, RowStats, schedules.Saved],
+    ) -> tuple[Any, ...]:
+        inputs, stats, kept = saved
+        ctx.handover, ctx.plan, ctx.warning, ctx.overwritten = handover, plan, warning, False
+        # Most backward passes do not read a teacher, so autograd is not to check it.
+        ctx.teacher_changed = watch(inputs.teacher)
+        save(ctx, inputs._replace(teacher=map_tensors(unversioned, inputs.teacher)), stats, kept)
+        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(output for output in outputs[NUM_DIFFERENTIABLE:] if output is not None))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, logps: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
+        check_backward(logps, *others)
         plan, (inputs, stats, *saved) = ctx.plan, load(ctx)
         if plan.schedule is Schedule.DENSE:
             # Its buffers become the gradients, so they serve once, and a second backward pass recomputes. Autograd
             # would refuse that pass if it saw them change.
-            saved = [None if ctx.overwritten else map_tensors(lambda tensor: tensor.data, saved[0])]
+            saved = [None if ctx.overwritten else map_tensors(unversioned, saved[0])]
             ctx.overwritten = True
         if inputs.hidden.is_cuda:
             # A capture may need cuBLAS in this thread where its warm-up did not, and could not start it then.
             torch.cuda.current_blas_handle()
         grad_outputs = Stats(torch.zeros_like(inputs.logit_multiplier) if logps is None else logps, *others)
-        return None, None, None, *schedules.backward(inputs, plan, stats, saved, grad_outputs, ctx.warning)
+        gradients = schedules.backward(inputs, plan, stats, saved, grad_outputs, ctx.warning, ctx.teacher_changed())
+        return ctx.handover.send(*gradients), None, None, None, None, None

@@ -1,10 +1,11 @@
 """All that a backward pass reads goes through autograd's saved tensors, so that it is checked, offloaded and freed."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 
 from ..utils.tuples import map_tensors
 
@@ -42,7 +43,29 @@ def load(ctx: Any) -> list[Any]:
     return trees
 
 
-def refuse_second_derivative() -> None:
-    """`once_differentiable` would let a gradient penalty pass as a constant, so refuse to build the graph at all."""
+def unversioned(tensor: Tensor) -> Tensor:
+    """The same memory, whose changes autograd does not see."""
+    return tensor.data
+
+
+def watch(tree: Any) -> Callable[[], bool]:
+    """A way to ask if any tensor of `tree` has been changed in place since. It keeps none of their memory alive."""
+    counters = [tensor.detach() for tensor in tensors_of(tree) if not tensor.is_inference()]
+    for counter in counters:
+        counter.data = counter.new_empty(0)
+    versions = [counter._version for counter in counters]
+    return lambda: versions != [counter._version for counter in counters]
+
+
+def check_backward(*grad_outputs: Tensor | None) -> None:
+    # `once_differentiable` would let a gradient penalty pass as a constant, so refuse to build the graph at all.
     if torch.is_grad_enabled():
         raise RuntimeError("fused_head has no second derivative; call backward or grad without create_graph=True.")
+    if any(grad is not None and (is_legacy_batchedtensor(grad) or is_batchedtensor(grad)) for grad in grad_outputs):
+        raise RuntimeError(
+            "fused_head takes no batch of gradients, as is_grads_batched=True, vectorize=True and vmap send; call "
+            "torch.autograd.grad once for each, with retain_graph=True."
+        )
+
+
+refuse_second_derivative = check_backward

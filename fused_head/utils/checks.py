@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .ranks import is_distributed
+
 Fields = TypeVar("Fields")
 
 
@@ -48,6 +50,11 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 def check_tensor(name: str, value: object, device: torch.device | None = None) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but is a {type(value).__name__}; convert it with torch.as_tensor.")
+    if is_distributed(value):
+        raise TypeError(
+            f"{name} is a DTensor; pass {name}.full_tensor(), or {name}.to_local() if this rank is to score only its "
+            "own tokens."
+        )
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}, but the rest of the batch is on {device}; move it there.")
 

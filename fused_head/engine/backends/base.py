@@ -121,6 +121,11 @@ class Backend(ABC):
         assert self.inputs.teacher is not None and self.spec.teacher is not None
         return backend_for(self.inputs.teacher, self.spec.teacher, Store.EXACT_LOGITS)
 
+    @property
+    def hidden_grad_dtype(self) -> torch.dtype | None:
+        """The gradient of `mean_logits` cancels whatever the weight's rows share, so dX is rounded only after it."""
+        return self.spec.sum_dtype if "mean_logits" in self.spec.outputs else self.spec.grads.hidden
+
     def buffer(self, rows: int, columns: int) -> Tensor:
         """Room for that many logits."""
         return self.inputs.ids.new_empty(rows, self.spec.padded(columns), dtype=self.spec.stored_dtype(self.store))
@@ -203,7 +208,7 @@ class Backend(ABC):
         size = parts.full.abs() + parts.kept.abs() + parts.entropy.abs() * (rest.log().abs() + 16)
         size = size.clamp(min=torch.finfo(size.dtype).tiny)
         if self.capped and rows.class_weights is not None:
-            size = size + parts.mean.abs() * rows.class_weights.abs().max() / rest
+            size = size + parts.mean.abs() * rows.class_weights.abs().max().clamp(min=1e-30) / rest
         size = torch.maximum(size, (parts.target.abs() if largest is None else largest) / rest)
         return table / size * (2**15 / rest), size * rest * (self.softcap_scale / 2**15)
 
@@ -293,7 +298,15 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, beta: float = 0.0) -> None:
 
 
 def _matmul_16_bit(a: Tensor, b: Tensor, out: Tensor, beta: float) -> None:
-    if out.dtype == torch.float32:
+    flags = torch.backends.cuda.matmul
+    if a.dtype == torch.float16 and flags.allow_fp16_accumulation:
+        # Under that flag cuBLAS gives no float32 result, and our sums would overflow float16.
+        flags.allow_fp16_accumulation = False
+        try:
+            _matmul_16_bit(a, b, out, beta)
+        finally:
+            flags.allow_fp16_accumulation = True
+    elif out.dtype == torch.float32:
         torch.addmm(out, a, b, beta=beta, out_dtype=torch.float32, out=out)
     else:
         torch.addmm(out, a, b, beta=beta, out=out)

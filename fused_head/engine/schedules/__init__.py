@@ -39,7 +39,13 @@ def forward(inputs: Inputs, plan: Plan, prediction: GradPrediction) -> tuple[Row
 
 
 def backward(
-    inputs: Inputs, plan: Plan, stats: RowStats, saved: list[Saved], grad_outputs: Stats, warning: WarnOnce | None
+    inputs: Inputs,
+    plan: Plan,
+    stats: RowStats,
+    saved: list[Saved],
+    grad_outputs: Stats,
+    warning: WarnOnce | None,
+    teacher_changed: bool = False,
 ) -> Gradients:
     """What was `saved` is taken out of its list, so that it is freed before the gradients take their memory.
 
@@ -63,13 +69,20 @@ def backward(
             if gradients is None and warning and stats.with_nans(grad_outputs.logps).isfinite().all():
                 warning.warn()
         del kept
+        if gradients is None and teacher_changed:
+            raise RuntimeError(
+                "teacher_head or teacher_hidden was changed in place after the loss was called, and this backward pass "
+                "has to compute the teacher's logits again. Update the teacher after backward(), or pass a copy of it."
+            )
         if gradients is None:
             # A recomputation copies the operands for itself, so this pass's copies must go.
             backend = backend_for(inputs, spec, plan.store)
             gradients = recompute.backward(inputs, spec.with_known_top(), stats, grad_outputs)
         if grad_outputs.mean_logits is not None and spec.rows and not spec.has_capped_mean:
             add_uncapped_gradient(backend, grad_outputs.mean_logits, *gradients)
-    return gradients if gradients.hidden is None else gradients._replace(hidden=spec.shard.sum(gradients.hidden))
+    if gradients.hidden is None:
+        return gradients
+    return gradients._replace(hidden=spec.shard.sum(gradients.hidden).to(spec.grads.hidden))
 
 
 def _warn_of_reduced_precision(spec: Spec, hidden: Tensor) -> None:

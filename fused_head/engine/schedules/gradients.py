@@ -47,7 +47,7 @@ class HiddenGrad:
 
     def finish(self) -> Tensor | None:
         """In its own dtype, with zeros for any further rows."""
-        sums, row_scale, dtype = self.sums, self.row_scale, self._backend.spec.grads.hidden
+        sums, row_scale, dtype = self.sums, self.row_scale, self._backend.hidden_grad_dtype
         if sums is None or row_scale is None:
             return None
         done, rows = sums.shape[0], self._backend.inputs.ids.shape[0]

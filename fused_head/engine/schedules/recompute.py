@@ -55,11 +55,11 @@ def _by_vocab(backend: Backend, size: int, stats: RowStats, grad_outputs: Stats)
         del matrix
     if sums is None:
         return Gradients(None, *head_grad.finish())
-    wanted = sums.shape, spec.grads.hidden
+    wanted = sums.shape, backend.hidden_grad_dtype
     spare = [
         matrix for matrix in (sums, operands.weight) if matrix is not None and (matrix.shape, matrix.dtype) == wanted
     ]
-    out = spare[0] if spare else sums.new_empty(sums.shape, dtype=spec.grads.hidden)
+    out = spare[0] if spare else sums.new_empty(sums.shape, dtype=backend.hidden_grad_dtype)
     return Gradients(backend.scale(sums, row_scale, out), *head_grad.finish())
 
 

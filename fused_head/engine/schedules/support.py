@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ...utils.tuples import map_tensors
 from ..backends import backend_for
+from ..handover import Handover, link_to
 from ..plan import Plan
 from ..problem import Inputs
-from ..saving import load, refuse_second_derivative, save
+from ..saving import check_backward, load, save
 from ..stats import Stats
 from .sparse import products
 
@@ -23,7 +24,7 @@ def support_stats(inputs: Inputs, plan: Plan) -> Stats:
     support = spec.shard.local(support)
     columns = support.clamp(0, len(inputs.weight) - 1)
     without_bias = inputs._replace(bias=None, support_ids=None, score_ids=None)
-    product = _PickedProducts.apply(plan, without_bias, columns, inputs.hidden, inputs.weight)
+    product = _PickedProducts.apply(*link_to(without_bias), plan, without_bias, columns)
     # These tensors are small, and float64 keeps 1 - p as p nears 1.
     z = product.double() if inputs.bias is None else product + inputs.bias.double()[columns]
     z = spec.shard.joined(z.masked_fill(~counted | (columns != support), 0))
@@ -49,7 +50,8 @@ class _PickedProducts(torch.autograd.Function):
     """`hidden[i] @ weight[columns[i, k]]`."""
 
     @staticmethod
-    def forward(ctx: Any, plan: Plan, inputs: Inputs, columns: Tensor, *leaves: Tensor) -> Tensor:
+    def forward(ctx: Any, link: Tensor, handover: Handover, plan: Plan, inputs: Inputs, columns: Tensor) -> Tensor:
+        ctx.handover = handover
         # Autograd gives the bias its gradient.
         ctx.spec, ctx.store = replace(plan.spec, grads=plan.spec.grads._replace(bias=None)), plan.store
         if any(ctx.spec.grads):
@@ -59,7 +61,8 @@ class _PickedProducts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
+        check_backward(grad_output)
         inputs, columns = load(ctx)
         hidden, weight, _ = products(backend_for(inputs, ctx.spec, ctx.store), columns.int(), grad_output.contiguous())
-        return None, None, None, None if hidden is None else ctx.spec.shard.sum(hidden), weight
+        hidden = None if hidden is None else ctx.spec.shard.sum(hidden)
+        return ctx.handover.send(hidden, weight, None), None, None, None, None
