@@ -1,14 +1,15 @@
 """`linear_cross_entropy`: PyTorch's function of that name, without full logits."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, Literal, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 
 from .engine import EngineOptions, GradPrediction, Head, Stats
-from .inputs import IGNORED_ID, Arguments, Batch, HeadLike, TokenIds
+from .inputs import IGNORED_ID, Arguments, Batch, Boundaries, HeadLike, TokenIds
 from .inputs.modules import as_head
 from .losses.objectives import CrossEntropy
 from .options import EngineKeywords
@@ -28,6 +29,9 @@ def linear_cross_entropy(
     ignore_index: int | None = IGNORED_ID,
     label_smoothing: float = 0.0,
     z_loss_coef: float = 0.0,
+    mask: Tensor | None = None,
+    cu_seqlens: Boundaries | None = None,
+    segment_ids: Tensor | None = None,
     **engine_options: Unpack[EngineKeywords],
 ) -> Tensor:
     """`F.cross_entropy(F.linear(input, linear_weight, linear_bias), target, ...)`, in float32 or float64.
@@ -39,9 +43,13 @@ def linear_cross_entropy(
     `z_loss_coef` adds that multiple of each token's squared logsumexp, which `weight` does not weigh. `grad_samples`
     estimates the gradients from that many entries of each row. `chunk_size` is in tokens, and `max_workspace` is a
     memory budget in bytes.
+
+    It can be a `head_fn`, so it takes what that is given: a `mask` that leaves out tokens as `ignore_index` does, and
+    the sequences' boundaries, which are checked but cannot change a loss of single tokens.
     """
     options = CrossEntropyOptions(reduction, ignore_index, label_smoothing, z_loss_coef, dict(engine_options))
-    return cross_entropy(input, linear_weight, target, linear_bias, weight, options).loss
+    layout = dict(mask=mask, cu_seqlens=cu_seqlens, segment_ids=segment_ids)
+    return cross_entropy(input, linear_weight, target, linear_bias, weight, options, layout).loss
 
 
 class CrossEntropyOptions(NamedTuple):
@@ -72,11 +80,12 @@ def _compute(
     bias: Tensor | None,
     weight: Tensor | None,
     options: CrossEntropyOptions,
+    given: Mapping[str, Any] | None = None,
 ) -> CrossEntropyResult:
     formula = CrossEntropy(options.label_smoothing)
     smoothing, z_loss_coef = options.label_smoothing, options.z_loss_coef
     with_gradient = ["logsumexp"] * bool(smoothing or z_loss_coef) + ["mean_logits"] * bool(smoothing)
-    batch = _batch(hidden, _with_bias(head, bias), target, weight, options, with_gradient)
+    batch = _batch(hidden, _with_bias(head, bias), target, weight, options, with_gradient, given or {})
     layout, dtype = batch.layout, batch.problem.spec.sum_dtype
 
     count: Any = layout.sequences.num_tokens
@@ -132,12 +141,18 @@ def _with_bias(head: HeadLike, bias: Tensor | None) -> Head:
 
 
 def _batch(
-    hidden: Tensor, head: Head, target: Tensor, weight: Tensor | None, options: CrossEntropyOptions, outputs: list[str]
+    hidden: Tensor,
+    head: Head,
+    target: Tensor,
+    weight: Tensor | None,
+    options: CrossEntropyOptions,
+    outputs: list[str],
+    given: Mapping[str, Any],
 ) -> Batch:
     check_choice("reduction", options.reduction, ("mean", "sum", "none"))
     check_number("z_loss_coef", options.z_loss_coef, least=0)
     ignore_index = IGNORED_ID if options.ignore_index is None else options.ignore_index
-    if not isinstance(ignore_index, int):
+    if not isinstance(ignore_index, Integral):
         raise TypeError(f"ignore_index must be a whole number, but is {ignore_index!r}.")
     check_tensor("input", hidden)
     check_tensor("target", target, hidden.device)
@@ -155,7 +170,9 @@ def _batch(
     known = EngineKeywords.__annotations__
     if unknown := [repr(name) for name in options.engine_options if name not in known]:
         raise TypeError(f"linear_cross_entropy has no option {unknown[0]}; the engine's are {', '.join(known)}.")
-    arguments = Arguments(hidden=hidden.reshape(-1, hidden.shape[-1]), head=head, token_ids=target.flatten())
+    if target.dim() not in (1, 2):
+        hidden, target = hidden.reshape(-1, hidden.shape[-1]), target.flatten()
+    arguments = Arguments(hidden=hidden, head=head, token_ids=target, **given)
     return Batch(
         arguments,
         EngineOptions(**options.engine_options),
@@ -163,5 +180,5 @@ def _batch(
         top_logps=1 if "picked_ids" in options.outputs else None,
         outputs=[*outputs, *(name for name in options.outputs if name != "picked_ids")],
         class_weights=weight,
-        token_ids=TokenIds("target", ignore_index),
+        token_ids=TokenIds("target", int(ignore_index)),
     )

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from numpy import int64
 from torch.nn.functional import cross_entropy
 
 from fused_head import Head, PolicyLoss, linear_cross_entropy
@@ -151,6 +152,7 @@ def test_the_mean_of_no_token_is_nan_and_has_no_gradient():
         (lambda _: dict(label_smoothing=0.1, top_k=5), "label_smoothing spreads"),
         (lambda _: dict(z_loss_coef=-1), "z_loss_coef must be"),
         (lambda _: dict(ignore_index=1.5), "ignore_index must be"),
+        (lambda case: dict(linear_weight=case.weight[:, None]), "one call for each"),
         (lambda _: dict(chunk=5), "no option 'chunk'"),
     ],
 )
@@ -177,3 +179,27 @@ def test_policy_loss_with_smoothing_and_its_metrics(backend, matmuls, transform)
         accuracy=(case.logits().argmax(-1) == case.ids)[case.mask].float().mean(),
     )
     torch.testing.assert_close({name: out.metrics[name] for name in expected}, expected)
+
+
+def test_class_weights_of_0_give_no_gradient(backend):
+    case = small(torch.float16, **CAP)
+    found = ours(case, weight=0 * class_weights(case), label_smoothing=0.2, reduction="sum", backend=backend)
+    assert not any(each.any() for each in found.values())
+
+
+@pytest.mark.parametrize("options", [{}, dict(chunk_size=4), dict(chunk_size=4, reduction="none")], ids=str)
+def test_smoothing_cancels_what_the_weight_s_rows_share(backend, options):
+    case = small(torch.bfloat16, spread=0.7, bias=False)
+    case.hidden[..., 0], case.weight[:, 0] = 0, 8
+    check(case, label_smoothing=0.9, backend=backend, **options)
+
+
+def test_what_a_head_fn_is_given_and_a_numpy_ignore_index():
+    case = small()
+    segment_ids = torch.arange(12, device=DEVICE).view(2, 6).flip(1) // 3
+    for boundaries in ({}, dict(segment_ids=segment_ids)):
+        found = linear_cross_entropy(case.hidden, case.weight, case.ids, mask=case.mask, **boundaries)
+        target = case.ids.masked_fill(~case.mask, -7)
+        torch.testing.assert_close(
+            found, linear_cross_entropy(case.hidden, case.weight, target, ignore_index=int64(-7))
+        )

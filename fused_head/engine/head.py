@@ -29,7 +29,10 @@ class Head:
     def __post_init__(self) -> None:
         _check_parameter("weight", self.weight)
         if self.weight.dim() != 2:
-            raise ValueError(f"The head's weight must be (V, H), but has shape {tuple(self.weight.shape)}.")
+            raise ValueError(
+                f"The head's weight must be (V, H), but has shape {tuple(self.weight.shape)}. If it holds several "
+                "heads, make one call for each, with its (V, H) slice."
+            )
         if self.bias is not None:
             _check_parameter("bias", self.bias)
             if self.bias.shape != self.weight.shape[:1] or self.bias.device != self.weight.device:

@@ -8,15 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import Head, token_stats
+from .. import Head, linear_cross_entropy, token_stats
+from ..engine import WarnOnce
 from ..inputs import IGNORED_ID
 from ..options import checked_engine_options
 from ..utils.checks import check_tensor
 from .frameworks import missing_hook
+from .losses import ExpectedLoss
 
 __all__ = ["output_processor"]
 
 DDP_MODULE = "megatron.core.distributed.distributed_data_parallel"
+OTHER_LOSS = WarnOnce(
+    "The loss is no multiple of the tokens' losses summed under loss_mask, so later calls will take four matmuls. "
+    "For three, pass that loss to output_processor as a head_fn."
+)
 
 
 def output_processor(
@@ -60,7 +66,7 @@ def _process(
     _check_output_layer(output_layer)
     if head_fn is None:
         _check_own_loss(compute_language_model_loss)
-        head_fn, keywords = _cross_entropy, options
+        head_fn, keywords = _cross_entropy, {"loss_mask": loss_mask, **options}
     else:
         keywords = _keywords(head_fn, labels, loss_mask, packed_seq_params, config)
     head = _head(output_layer, output_weight, _logit_scale(scale_logits))
@@ -78,8 +84,17 @@ def _process(
     return head_fn(hidden_states.transpose(0, 1), head, labels, **keywords)
 
 
-def _cross_entropy(hidden: Tensor, head: Head, token_ids: Tensor, **options: Any) -> Tensor:
-    return -token_stats(hidden, head, token_ids, entropy=False, **options).logps
+def _cross_entropy(hidden: Tensor, head: Head, token_ids: Tensor, loss_mask: Tensor | None, **options: Any) -> Tensor:
+    """Each token's loss. Megatron's training scripts sum them under `loss_mask`, so that is their expected gradient."""
+    if loss_mask is None or loss_mask.numel() != token_ids.numel():
+        return -token_stats(hidden, head, token_ids, entropy=False, **options).logps
+    weights = loss_mask.detach().reshape(token_ids.shape).to(token_ids.device)
+    # Megatron takes any label where the loss will be masked.
+    mask = (weights != 0) | (token_ids >= 0)
+    if OTHER_LOSS.warned:
+        return -token_stats(hidden, head, token_ids, mask=mask, entropy=False, **options).logps
+    expected = ExpectedLoss("reinforce", OTHER_LOSS, normalizer="sum", **options)
+    return -expected(hidden, head, token_ids, mask=mask, advantages=weights).logps
 
 
 def _head(layer: Any, tied_weight: Tensor | None, logit_scale: float) -> Head:
@@ -121,7 +136,7 @@ def _keywords(
     """The mask and the boundaries for `head_fn`. Those that the caller has bound to it stay in force."""
     function, bound = (head_fn.func, head_fn.keywords) if isinstance(head_fn, partial) else (head_fn, {})
     cp_size = getattr(packed, "local_cp_size", None) or config.context_parallel_size
-    if cp_size > 1 and function is not token_stats and "sequence_group" not in bound:
+    if cp_size > 1 and function not in (token_stats, linear_cross_entropy) and "sequence_group" not in bound:
         raise ValueError(
             "Under context parallelism a rank has only part of each sequence; pass partial(head_fn, "
             "sequence_group=context_parallel_group), or sequence_group=None if head_fn sums over no sequence."

@@ -21,7 +21,7 @@ from megatron.core.inference.contexts import StaticInferenceContext
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from fused_head import PolicyLoss, token_stats
+from fused_head import PolicyLoss, linear_cross_entropy, token_stats
 from fused_head.integrations.megatron import output_processor
 
 from . import megatron_stand_ins as stand_ins
@@ -156,6 +156,12 @@ def masks_are_combined(case):
     stats = batch.call(model, labels=labels, output_processor=output_processor(partial(token_stats, mask=bound)))
     torch.testing.assert_close(-stats.logps, exact * batch.mask * bound * ~ignored)
     torch.testing.assert_close(batch.call(model, labels=labels, output_processor=output_processor()), exact * ~ignored)
+    padded = batch.labels.masked_fill(batch.mask == 0, -1)
+    torch.testing.assert_close(
+        batch.call(model, labels=padded, output_processor=output_processor()), exact * batch.mask
+    )
+    mean = batch.call(model, labels=padded, output_processor=output_processor(linear_cross_entropy))
+    torch.testing.assert_close(mean, (exact * batch.mask).sum() / batch.mask.sum())
     return 0.0
 
 
