@@ -1,5 +1,6 @@
 """One optimiser update, however it is split into micro-batches and ranks."""
 
+import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -24,8 +25,9 @@ from .utils.tracing import has_fixed_shapes, untraceable
 # With fixed shapes, a step's sequences are told apart by their lengths modulo this.
 LENGTH_BINS = 256
 REMEDY = (
-    "Build the step with LogicalStep.from_batches, from the dicts that the model gets; or give from_masks the calls' "
-    f"own masks, with 0 where an id is {IGNORED_ID}, and their cu_seqlens or segment_ids."
+    f"Give LogicalStep.from_masks the calls' own masks, with 0 where an id is {IGNORED_ID}, and their cu_seqlens or "
+    "segment_ids. LogicalStep.from_batches reads the dicts that the model gets, and sees no mask or boundaries that "
+    f"are bound to head_fn; with it, set the labels to {IGNORED_ID} in place of such a mask."
 )
 
 
@@ -283,23 +285,23 @@ def _check_step_holds(step: LogicalStep, step_sequences: int, layout: CompactLay
             f"step counts {step.num_tokens} tokens and {step_sequences} sequences, but this micro-batch alone has "
             f"{tokens} and {sequences.num_nonempty}; count all the step's micro-batches. {REMEDY}"
         )
-    by_lengths = step._lengths is not None and layout.has_sequences
-    counted = {count for size, count in step._masks if size == layout.shape.numel() and sequences.group is None}
-    # The calls may group the step's sequences anew, and then a mask of this size need not be this call's.
-    is_counted = layout.num_unmasked in counted or (counted and (len(step._masks) == 1 or not by_lengths))
-    if is_counted and layout.has_ignored_ids and layout.count not in counted:
-        raise ValueError(
-            f"step's mask counts tokens whose id is {IGNORED_ID}, and only {layout.count} of this micro-batch are "
-            f"live. {REMEDY}"
-        )
-    if by_lengths and step._lengths is not None:
-        for length, number in Counter(sequences.totals).items():
-            if length and number > step._lengths.get(length, 0):
-                raise ValueError(
-                    f"step was counted from other masks or boundaries than this call's, which has {number} "
-                    f"sequence{'s' * (number > 1)} of {length} live tokens where the step has "
-                    f"{step._lengths.get(length, 0)}. {REMEDY}"
-                )
+    # The calls may group and pad the step's sequences anew, so only the sequences' lengths prove a mismatch.
+    if step._lengths is None or not layout.has_sequences:
+        counted = {count for size, count in step._masks if size == layout.shape.numel() and sequences.group is None}
+        if counted and layout.count not in counted and layout.has_ignored_ids:
+            warnings.warn(
+                f"fused_head: step's masks may count tokens whose id is {IGNORED_ID}, since none of this micro-batch's "
+                f"size has as many live tokens. Unless you have split the step's tokens anew, that is wrong. {REMEDY}",
+                stacklevel=1,
+            )
+        return
+    for length, number in Counter(sequences.totals).items():
+        if length and number > step._lengths.get(length, 0):
+            raise ValueError(
+                f"step was counted from other masks or boundaries than this call's, which has {number} "
+                f"sequence{'s' * (number > 1)} of {length} live tokens where the step has "
+                f"{step._lengths.get(length, 0)}. {REMEDY}"
+            )
 
 
 def _denominators_on_device(layout: FixedLayout, step: LogicalStep | None) -> Denominators:

@@ -264,6 +264,17 @@ def test_one_token_a_row_keeps_the_errors_of_shapes(name, shape):
         PolicyLoss()(case.hidden, case.weight, case.ids, **arguments)
 
 
+@pytest.mark.parametrize("packing", ["cu_seqlens", "segment_ids"])
+@pytest.mark.parametrize("masked", [True, False])
+def test_a_packed_row_without_advantages_must_be_wholly_masked(packing, masked):
+    t = tensors(0)
+    t |= dict(advantages=t["advantages"][:0], mask=t["mask"] & (not masked))
+    call = partial(policy, PolicyLoss(), packing=packing)
+    with nullcontext() if masked else fixed_shapes():
+        found = run(compiled(call, "eager")[0] if masked else call, t)
+    assert not any(found[name].any() for name in ("loss", "d_weight")) if masked else found["loss"].isnan()
+
+
 def test_counts_that_were_given_do_not_recompile_each_time():
     loss_fn, t = PolicyLoss(metrics="none"), tensors(0)
     traced, counter = compiled(call := lambda t: policy(loss_fn, t, step=t["step"]), "eager")

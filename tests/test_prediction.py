@@ -161,3 +161,16 @@ def test_an_objective_gives_in_chunks_what_it_gives_whole(kind, zeros):
         found = our_loss(case, kind, inputs | dict(extras={"gate": tensors["gate"]}), chunk_size=size)
         torch.testing.assert_close(found, expected)
         assert_same_bits(tensors, before)
+
+
+@objective("by_sequence", normalizer="sequence_mean", needs="sequence")
+def by_sequence(tokens):
+    return -tokens.advantages * tokens.sequence_mean(tokens.log_ratio).exp()
+
+
+@pytest.mark.parametrize("kind", ["gspo", "by_sequence"])
+def test_sums_over_long_sequences_are_predicted_in_float64(kind):
+    case = make_case(torch.float64, shape=(3, 1000), width=4, vocabulary=8)
+    inputs, options = case.rollout("old"), dict(epsilon_low=9, epsilon_high=9) if kind == "gspo" else {}
+    found, whole = (our_loss(case, kind, inputs, SCALE, chunk_size=size, **options) for size in (1000, None))
+    torch.testing.assert_close(found, whole, rtol=1e-12, atol=1e-15)

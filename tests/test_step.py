@@ -1,6 +1,7 @@
 """However a step is split, it is the same step."""
 
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -203,28 +204,38 @@ def test_a_step_may_be_counted_whole_or_by_hand_and_run_in_pieces(metrics):
 
 
 def test_a_step_that_counts_ignored_ids_is_refused():
-    ids = CASE.ids.masked_fill(torch.arange(8, device=DEVICE) < 4, -100)
-    with pytest.raises(ValueError, match="counts tokens whose id is -100"):
-        halves(LogicalStep.from_masks(CASE.mask.split(3)), ids)
-    whole = LogicalStep.from_masks([CASE.mask])
-    with pytest.raises(ValueError, match="counts tokens whose id is -100"):
+    ids, whole = CASE.ids.masked_fill(torch.arange(8, device=DEVICE) < 4, -100), LogicalStep.from_masks([CASE.mask])
+    for step in (LogicalStep.from_masks(CASE.mask.split(3)), whole):
+        with pytest.raises(ValueError, match="with 0 where an id is -100"):
+            halves(step, ids)
+    with pytest.raises(ValueError, match=r"with 0 where an id is -100.*from_batches .* sees no mask"):
         PolicyLoss()(CASE.hidden, CASE.weight, ids, step=whole, **INPUTS | dict(mask=CASE.mask & (ids >= 0)))
-    with pytest.raises(ValueError, match="with 0 where an id is -100"):
-        halves(whole, ids)
     step = LogicalStep.from_masks((CASE.mask & (ids >= 0)).split(3))
     assert step.merge_metrics(halves(step, ids))["num_tokens"] == step.num_tokens
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed without boundaries"])
 @pytest.mark.parametrize("call_masks_them", [False, True])
-def test_several_masks_that_count_ignored_ids_are_refused(packed, call_masks_them):
+def test_several_masks_that_count_ignored_ids_are_reported(packed, call_masks_them):
     masks = [torch.arange(8, device=DEVICE).expand(2, 8) < length for length in (6, 7)]
     hidden, ids = CASE.hidden[:2], CASE.ids[:2].masked_fill(torch.arange(8, device=DEVICE) < 3, -100)
     if packed:
         hidden, ids, masks = hidden.flatten(0, 1), ids.flatten(), [mask.flatten() for mask in masks]
     mask = masks[0] & (ids != -100) if call_masks_them else None
-    with pytest.raises(ValueError, match="with 0 where an id is -100"):
+    # Without boundaries, the same call could be a right one.
+    reported = partial(pytest.warns, UserWarning) if packed else partial(pytest.raises, ValueError)
+    with reported(match="with 0 where an id is -100"):
         PolicyLoss("cross_entropy")(hidden, CASE.weight, ids, mask=mask, step=LogicalStep.from_masks(masks))
+
+
+@pytest.mark.parametrize("with_mask", [False, True])
+def test_padding_to_the_size_of_the_step_s_mask_is_no_mistake(with_mask):
+    hidden, ids, loss_fn = CASE.hidden[:2, :6], CASE.ids[:2, :6].clone(), PolicyLoss("cross_entropy")
+    ids[:, 3:], step = -100, LogicalStep.from_masks([torch.ones(2, 3, device=DEVICE)])
+    masks = (ids >= 0).split(1) if with_mask else (None, None)
+    calls = zip(hidden.split(1), ids.split(1), masks, strict=True)
+    parts = [loss_fn(rows, CASE.weight, part, mask=mask, step=step).loss for rows, part, mask in calls]
+    torch.testing.assert_close(sum(parts), loss_fn(hidden, CASE.weight, ids).loss)
 
 
 def test_the_calls_may_group_a_step_s_sequences_anew():

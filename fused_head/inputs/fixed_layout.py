@@ -120,7 +120,7 @@ class FixedLayout(Layout):
     def _fits_sequences(self, entries: int) -> bool:
         if not self.is_packed:
             return entries == self._sequence_count
-        if not 0 < entries <= self.sequences.capacity:
+        if entries > self.sequences.capacity:
             return False
         if not self._has_every_sequence(entries):
             real = self._real_sequences()
@@ -136,6 +136,8 @@ class FixedLayout(Layout):
 
     def _spread(self, by_sequence: Tensor) -> Tensor:
         count, entries = by_sequence.shape[0], self.sequences.ids
+        if count == 0:
+            return by_sequence.new_zeros(entries.shape)
         if self.is_packed and self.batch_size > 1:
             without_padding = self._real_sequences().cumsum(0)[entries] - 1
             entries = torch.where(self._sequence_count == count, entries, without_padding)

@@ -164,9 +164,8 @@ class CompactLayout(Layout):
         has_weights = given is not unmasked and (given != unmasked).any()
         if has_weights and not fractional_mask:
             raise ValueError("mask holds values other than 0 and 1; pass weights as rollout_weights or advantages.")
-        self._naming, ignored = naming, ids == naming.ignored
-        self._live = live = unmasked & ~ignored
-        self.num_unmasked, self.has_ignored_ids = np.count_nonzero(unmasked), ignored.any()
+        self._naming, self._ignored = naming, ids == naming.ignored
+        self._live = live = unmasked & ~self._ignored
 
         self._order, self._bounds = self._boundaries(cu_seqlens, segment_ids, group)
         self._counts = self._totals = counts = self._count_by_sequence(live)
@@ -208,6 +207,10 @@ class CompactLayout(Layout):
                     f"{self._naming.name} holds {token_id} at a live position, but the vocabulary has ids 0 to "
                     f"{vocabulary - 1}; to leave that position out, set it to {self._naming.ignored}."
                 )
+
+    @property
+    def has_ignored_ids(self) -> bool:
+        return bool(self._ignored.any())
 
     def checksum(self) -> int:
         """Of the live tokens, their places and their sequences."""

@@ -122,6 +122,10 @@ class _SequenceSum(torch.autograd.Function):
         if len(values):
             # In float32, the sum of a long sequence's equal gradients drifts.
             sums = torch.segment_reduce(values.double(), "sum", lengths=lengths, unsafe=True)
+            if values.dtype == torch.float64:
+                # There is no wider dtype, but the drift shows in the sum of the differences from the mean.
+                drift = torch.segment_reduce(values - (sums / lengths)[ids], "sum", lengths=lengths, unsafe=True)
+                sums += drift.nan_to_num(0, 0, 0)
         else:
             sums = values.new_zeros(len(lengths), dtype=torch.float64)
         if group is not None:
