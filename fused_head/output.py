@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import register_dataclass
 
@@ -11,7 +12,7 @@ class TokenStats:
     """Differentiable, in the shape of `token_ids`, and 0 where masked. What was not asked for is None.
 
     `score_logps`, `top_ids` and `top_logps` have one more axis. `top_ids` is -1 where masked, and `is_top1` False.
-    `log_sum_sq_probs` has no gradient.
+    `is_top1` is False for a tie too. `log_sum_sq_probs` has no gradient.
     """
 
     logps: Tensor
@@ -23,6 +24,10 @@ class TokenStats:
     logsumexp: Tensor | None = None
     is_top1: Tensor | None = None
     log_sum_sq_probs: Tensor | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.logps.device
 
 
 @dataclass
@@ -39,6 +44,10 @@ class LossOutput:
     metrics: dict[str, Tensor]
     divergence: Tensor | None = None
 
+    @property
+    def device(self) -> torch.device:
+        return self.loss.device
+
 
 @dataclass
 class DistillationOutput:
@@ -48,6 +57,10 @@ class DistillationOutput:
     divergence: Tensor
     logps: Tensor
     metrics: dict[str, Tensor]
+
+    @property
+    def device(self) -> torch.device:
+        return self.loss.device
 
 
 # DDP and FSDP look through a module's output for the tensors to hook.

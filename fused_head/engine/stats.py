@@ -31,7 +31,7 @@ class Stats(NamedTuple):
     # The rest have no gradient.
     picked_ids: Tensor | None = None  # the ids of `score_logps`
     teacher_entropy: Tensor | None = None
-    is_top1: Tensor | None = None  # whether the target is the likeliest id
+    is_top1: Tensor | None = None  # whether the target is likelier than every other id
     log_sum_sq_probs: Tensor | None = None
 
     def at(self, rows: slice | Tensor) -> "Stats":
@@ -66,7 +66,7 @@ class Softmax(NamedTuple):
 
     target: Tensor  # the target's logit
     base: Tensor  # the target's logit too, unless exp(u) could then overflow
-    maximum: Tensor  # the largest logit, which may leave the target out
+    maximum: Tensor  # the largest other logit. Unless `is_top1` is asked for, it may be the target's too
     rest: Tensor  # the sum of exp(u) over all but the target: leaving it out keeps 1 - p exact as p nears 1
     moment: Tensor  # the sum of exp(u) * u over the same
     squares: Tensor  # the sum of exp(2 u) over the same, or 0 if nothing asks for it
@@ -150,7 +150,7 @@ class RowStats(NamedTuple):
             untempered_logps=divergence.untempered.logps if divergence and divergence.untempered else None,
             picked_ids=self.picks.ids if self.picks else None,
             teacher_entropy=self.teacher.entropy if self.teacher else None,
-            is_top1=softmax.target >= softmax.maximum if "is_top1" in asked else None,
+            is_top1=self.softmax.target > self.softmax.maximum if "is_top1" in asked else None,
             log_sum_sq_probs=softmax.log_sum_sq_probs() if "log_sum_sq_probs" in asked else None,
         )
 

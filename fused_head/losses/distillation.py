@@ -122,9 +122,11 @@ def with_other_rows(stats: Stats, logsumexp: Tensor, entropy: Tensor) -> Stats:
 
 
 def beats_other_rows(stats: Stats, other: Stats) -> Tensor:
-    """Whether the target's logit reaches that of the likeliest row past `vocab_size`."""
+    """Whether the target's logit is above that of the likeliest row past `vocab_size`."""
     assert stats.logsumexp is not None and other.logsumexp is not None and other.score_logps is not None
-    return stats.logps + stats.logsumexp >= other.score_logps[:, 0] + other.logsumexp
+    terms = torch.stack([stats.logps, stats.logsumexp, -other.score_logps[:, 0], -other.logsumexp])
+    # The two come from different softmaxes, so a tie shows only to within their rounding.
+    return terms.sum(0) > 8 * torch.finfo(terms.dtype).eps * (1 + terms.abs().sum(0))
 
 
 def _normalised(logps: Tensor) -> Tensor:

@@ -51,24 +51,28 @@ class TorchBackend(Backend):
             logits = self._logits(rows.hidden[strip], slice(0, self.vocabulary), u)
             # Whole rows are contiguous, and so take the quickest kernels.
             u[:, self.vocabulary :] = -math.inf
-            target, base = logits.gather(1, ids), u.amax(1, keepdim=True).clamp_(min=torch.finfo(u.dtype).min)
+            target = logits.gather(1, ids)
+            maximum = u.scatter_(1, ids, -math.inf).amax(1, keepdim=True)
+            base = _base(maximum, target)
             torch.addcmul(-base * multiplier, u, multiplier, out=u)
-            torch.exp(u, out=terms).scatter_(1, ids, 0)
+            torch.exp(u, out=terms)
             if buffer is not None:
                 buffer[strip] = terms
-            parts.append((target[:, 0], base[:, 0], self._sums(base[:, 0], u, terms)))
+            parts.append((target[:, 0], base[:, 0], self._sums(maximum[:, 0], u, terms)))
         target, base, sums = (map_tensors(concatenated, *field) for field in zip(*parts, strict=True))
         softmax = Softmax.from_sums(rows.logit_multiplier, target, base, sums)
         return Chunk(rows, RowStats(softmax), Stored(None if buffer is None else buffer[:count]))  # type: ignore[arg-type]
 
     def _softmax(self, logits: Tensor, rows: Inputs, target: Tensor, cutoff: Tensor | None = None) -> Softmax:
-        base, parts = torch.maximum(logits.amax(1), target).clamp(min=torch.finfo(logits.dtype).min), []
+        maximum = _without_target(logits, rows.ids, -math.inf).amax(1)
+        write_entries(logits, rows.ids[:, None], target[:, None])
+        base, parts = _base(maximum, target), []
         for strip in self._strips(logits):
             u = _exponents(logits[strip], base[strip], rows.logit_multiplier[strip])
             terms = _without_target(u.exp(), rows.ids[strip])
             if cutoff is not None:
                 terms *= logits[strip] >= cutoff[strip, None]
-            parts.append(self._sums(base[strip], u, terms))
+            parts.append(self._sums(maximum[strip], u, terms))
         return Softmax.from_sums(rows.logit_multiplier, target, base, map_tensors(concatenated, *parts))
 
     def _sums(self, maximum: Tensor, u: Tensor, terms: Tensor) -> TileSums:
@@ -220,6 +224,10 @@ class TorchBackend(Backend):
         """Of a matrix each of whose entries stands for `width` numbers."""
         count, columns = len(matrix), matrix.shape[1] * width
         return slices(0, count, strip_elements(self.spec, count, columns) // columns)
+
+
+def _base(maximum: Tensor, target: Tensor) -> Tensor:
+    return torch.maximum(maximum, target).clamp_(min=torch.finfo(target.dtype).min)
 
 
 def _exponents(logits: Tensor, base: Tensor, multiplier: Tensor) -> Tensor:

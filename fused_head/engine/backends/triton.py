@@ -77,12 +77,13 @@ class TritonBackend(Backend):
             bias = None if self.bias is None else self.bias[columns]
         table = base.new_empty(len(TileSums._fields), cdiv(width, tiling.columns), count) if with_sums else None
         store = matmul.NOTHING if out is None else STORES[self.store]
+        drop_target = store.value == matmul.LOGITS.value or (with_sums and "is_top1" in self.spec.outputs)
         launch(
             matmul.logit_tiles, (programs,), self._tiled(rows.hidden, tiling.rows, tiling.depth), weight,
             None if out is None else self._tiled(out, tiling.rows, tiling.columns // out.itemsize),
             bias, rows.ids, rows.logit_multiplier, base, table, count, width, programs, self.softcap_scale,
-            self.capped, store.value, "log_sum_sq_probs" in self.spec.outputs, self.weight.stride(0), tiling.rows,
-            tiling.columns, tiling.depth, tiling.band, num_warps=tiling.warps, num_stages=tiling.stages,
+            self.capped, store.value, drop_target, "log_sum_sq_probs" in self.spec.outputs, self.weight.stride(0),
+            tiling.rows, tiling.columns, tiling.depth, tiling.band, num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
         return table
 

@@ -115,13 +115,13 @@ def _emit(
     column: tl.tensor,
     CAPPED: tl.constexpr,
     STORE: tl.constexpr,
-    SUMS: tl.constexpr,
+    SKIP_TARGET: tl.constexpr,
 ) -> TileSums:
     """Store half a tile, and return its rows' sums. The compiler drops those that are not used."""
     base, maximum, multiplier, own, count = row_values
     u = (z - base[:, None]) * (multiplier * LOG2E)[:, None]
     terms = tl.exp2(u)
-    if SUMS and STORE != LOGITS:
+    if SKIP_TARGET:
         # Here the comparison runs beside the exponential, on another unit, and costs no time.
         terms = tl.where(tl.arange(0, z.shape[1])[None, :] == (own - column)[:, None], 0.0, terms)
     if STORE == EXPONENTIALS:
@@ -173,6 +173,7 @@ def _epilogue(
     tile_sums: tl.tensor,
     CAPPED: tl.constexpr,
     STORE: tl.constexpr,
+    DROP_TARGET: tl.constexpr,
     SQUARES: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> None:
@@ -190,14 +191,14 @@ def _epilogue(
     if tile_sums is not None:
         if EDGE:
             z = tl.where(lanes[None, :] < vocabulary - first, z, ABSENT)
-        if STORE == LOGITS:
+        if DROP_TARGET:
             z = tl.where(lanes[None, :] == (own - first)[:, None], ABSENT, z)
         maximum = tl.max(z, 1)
         base = base_of(maximum, floored(base), multiplier)
     left, right = _halves(z)
     row_values, middle = (base, maximum, multiplier, own, count), first + left.shape[1]
-    one = _emit(left, row_values, values, top, first, CAPPED, STORE, tile_sums is not None)
-    other = _emit(right, row_values, values, top, middle, CAPPED, STORE, tile_sums is not None)
+    one = _emit(left, row_values, values, top, first, CAPPED, STORE, tile_sums is not None and not DROP_TARGET)
+    other = _emit(right, row_values, values, top, middle, CAPPED, STORE, tile_sums is not None and not DROP_TARGET)
     if tile_sums is not None:
         squares = one.squares + other.squares if SQUARES else tl.zeros_like(maximum)
         sums = TileSums(maximum=maximum, rest=one.rest + other.rest, moment=one.moment + other.moment, squares=squares)
@@ -224,6 +225,7 @@ def logit_tiles(
     softcap_scale: float,
     CAPPED: tl.constexpr,
     STORE: tl.constexpr,
+    DROP_TARGET: tl.constexpr,
     SQUARES: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -233,7 +235,7 @@ def logit_tiles(
 ) -> None:
     """Write `tile_sums` (fields, tiles, count), a table of `TileSums` without the target's column.
 
-    Where logits are stored, the maximum leaves the target out too; elsewhere it only picks the base, alike either way.
+    Under DROP_TARGET, which stored logits need, the maximum leaves it out too. It picks the same base either way.
     Without `tile_sums`, `targets` holds the rows' bases, which are known to be safe. On cards before Hopper, each
     descriptor is a pointer and the stride of its rows instead.
     """
@@ -253,7 +255,7 @@ def logit_tiles(
             finished += programs
             i, j = _corner(finished, row_tiles, column_tiles, BAND)
             row_inputs = _row_inputs(call, i, ROWS)
-        _epilogue(z, i, j, call, row_inputs, values, bias, tile_sums, CAPPED, STORE, SQUARES, EDGE=False)
+        _epilogue(z, i, j, call, row_inputs, values, bias, tile_sums, CAPPED, STORE, DROP_TARGET, SQUARES, EDGE=False)
     if tile_sums is not None:
         # Tiles that reach past the vocabulary need a mask, and get a loop of their own. A run-time branch in the
         # loop above makes Triton 3.6 misplace its wait for the matmul.
@@ -261,4 +263,7 @@ def logit_tiles(
         for edge in range(programs - 1 - tl.program_id(0), edge_tiles, programs):
             z = _product(hidden, weight, edge, column_tiles, call, WIDTH, ROWS, COLUMNS, DEPTH)
             row_inputs = _row_inputs(call, edge, ROWS)
-            _epilogue(z, edge, column_tiles, call, row_inputs, values, bias, tile_sums, CAPPED, STORE, SQUARES, True)
+            _epilogue(
+                z, edge, column_tiles, call, row_inputs, values, bias, tile_sums, CAPPED, STORE, DROP_TARGET, SQUARES,
+                EDGE=True,
+            )  # fmt: skip
