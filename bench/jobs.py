@@ -10,7 +10,7 @@ from tests import dense
 from .workloads import DEVICE, Workload, data_for
 
 ROWS = 1024
-DIVERGENCES = ("forward_kl", "reverse_kl", "jsd")
+DIVERGENCES = ("forward_kl", "reverse_kl", "jsd", "total_variation", "lk_alpha", "lk_lambda")
 # They change how the answer is found, and not the answer.
 ENGINE_OPTIONS = ("backend", "chunk_size", "max_workspace", "grad_samples", "metrics", "top_logps")
 

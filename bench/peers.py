@@ -162,6 +162,20 @@ def full_divergence_compiled(job):
     return _under_teacher(job, _compiled(_full_divergence))
 
 
+def _full_draft_loss(hidden, weight, teacher_hidden, teacher_weight, kind):
+    logq, logp = ((x @ w.T).float().log_softmax(1) for x, w in ((hidden, weight), (teacher_hidden, teacher_weight)))
+    acceptance = torch.minimum(logq, logp).exp().sum(1)
+    if kind != "lk_lambda":
+        return (-acceptance.log() if kind == "lk_alpha" else 1 - acceptance).mean()
+    return torch.lerp(1 - acceptance, (logp.exp() * (logp - logq)).sum(1), (-3 * acceptance.detach()).exp()).mean()
+
+
+def full_draft_loss_compiled(job):
+    _require(job)
+    (hidden, weight), loss = data_for(job.workload).teacher, _compiled(_full_draft_loss)
+    return step_of(job, lambda x, w: (loss(x.flatten(0, 1), w, hidden.flatten(0, 1), weight, job.loss_type), None))
+
+
 def trl_divergence(job):
     from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 

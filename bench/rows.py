@@ -86,6 +86,9 @@ def distillation():
     yield "reverse_kl: Liger", job("reverse_kl", on=on), peers.liger_divergence
     yield "reverse_kl: TRL", job("reverse_kl", on=on), peers.trl_divergence
     yield "grpo and reverse_kl: fused_head", job(on=on, distillation="reverse_kl"), contenders.policy_loss, 5
+    for kind in ("total_variation", "lk_alpha", "lk_lambda"):
+        yield f"{kind}: fused_head", job(kind, on=on), ours, 5
+        yield f"{kind}: full logits, compiled", job(kind, on=on), peers.full_draft_loss_compiled
 
 
 def teachers_top():

@@ -21,7 +21,7 @@ from .losses.tokens import Tokens
 from .options import Divergence, LossKeywords
 from .output import DistillationOutput
 from .step import LogicalStep
-from .utils.checks import check_choice, check_number
+from .utils.checks import check_choice, check_number, check_tensor
 
 
 class DistillationKeywords(LossKeywords, total=False):
@@ -31,13 +31,19 @@ class DistillationKeywords(LossKeywords, total=False):
 
 
 class DistillationLoss(LossModule):
-    """Replaces both models' `lm_head` and the loss call. `loss_type` is "forward_kl", "reverse_kl" or "jsd".
+    """Replaces both models' `lm_head` and the loss call. `loss_type` is one of the names below.
 
     Each option is also an attribute, and may be assigned between calls; `update` changes several at once. A bare
     `lm_head` carries no soft cap or logit scale: pass a `Head` for such models.
 
+    Loss types, for the teacher's probabilities p and the student's q:
+        forward_kl, reverse_kl, jsd: KL(p || q), KL(q || p), and the Jensen-Shannon divergence.
+        total_variation, lk_alpha: 1 - a and -log(a), where a = sum(min(p, q)) is a draft token's acceptance rate.
+        lk_lambda: w * KL(p || q) + (1 - w) * (1 - a), with w = exp(-lk_eta * a) taken as a constant.
+
     Options:
         jsd_beta=0.5: the teacher's share of the mixture in "jsd".
+        lk_eta=3: how soon "lk_lambda" turns from the KL to the total variation, as the acceptance rises.
         tail="bucket": what becomes of the ids outside a teacher's top K. They are one outcome, or each side is
             divided by its own sum ("renormalize"), or they are left out of the forward KL ("drop").
         vocab_size=None: uses only that many first rows of both heads, where they are padded to different sizes.
@@ -54,7 +60,7 @@ class DistillationLoss(LossModule):
 
     _advice = (
         "This happens when out.divergence is weighted token by token, or out.logps is differentiated beside out.loss. "
-        "Weights of 0 and 1 are quicker as the mask."
+        "Pass such weights as token_weights, and the cross-entropy's as cross_entropy_coef."
     )
 
     @overload
@@ -70,9 +76,10 @@ class DistillationLoss(LossModule):
         self,
         hidden: Tensor,
         head: HeadLike,
-        token_ids: Tensor,
+        token_ids: Tensor | None = None,
         *,
         mask: Tensor | None = None,
+        token_weights: Tensor | None = None,
         teacher_hidden: Tensor | None = None,
         teacher_head: HeadLike | None = None,
         teacher_ids: Tensor | None = None,
@@ -82,13 +89,29 @@ class DistillationLoss(LossModule):
         sequence_group: dist.ProcessGroup | None = None,
         step: LogicalStep | None = None,
     ) -> DistillationOutput:
-        """The teacher is `teacher_hidden` and `teacher_head`, or its top K as `teacher_ids` and `teacher_logps`."""
+        """The teacher is `teacher_hidden` and `teacher_head`, or its top K as `teacher_ids` and `teacher_logps`.
+
+        `token_weights` multiplies each token's term, has no gradient, and leaves the normaliser's count as it is.
+        """
+        ids = self._any_ids(hidden) if token_ids is None else token_ids
         arguments = Arguments(
-            hidden=hidden, head=head, token_ids=token_ids, mask=mask, teacher_hidden=teacher_hidden,
+            hidden=hidden, head=head, token_ids=ids, mask=mask, teacher_hidden=teacher_hidden,
             teacher_head=teacher_head, teacher_ids=teacher_ids, teacher_logps=teacher_logps, cu_seqlens=cu_seqlens,
-            segment_ids=segment_ids, sequence_group=sequence_group,
+            segment_ids=segment_ids, sequence_group=sequence_group, token_weights=token_weights,
         )  # fmt: skip
-        return self._run(arguments, step)
+        out = self._run(arguments, step)
+        if token_ids is None:
+            out.logps = None
+        return out
+
+    def _any_ids(self, hidden: Tensor) -> Tensor:
+        """The engine needs a target in each row, and a divergence is the same for any."""
+        if self._config.has_policy_term:
+            raise ValueError("cross_entropy_coef needs token_ids; pass them to the call, or set it to 0.")
+        check_tensor("hidden", hidden)
+        if hidden.dim() not in (2, 3):
+            raise ValueError(f"hidden has shape {tuple(hidden.shape)}; pass it as (B, T, H), or packed as (N, H).")
+        return hidden.new_zeros(hidden.shape[:-1], dtype=torch.long)
 
     def _configure(self, loss_type: Any, options: Mapping[str, Any]) -> LossConfig:
         return DistillationConfig(loss_type, options)
@@ -104,6 +127,8 @@ class DistillationLoss(LossModule):
                 means["teacher_mass"] = inputs.teacher_logps.exp().sum(1).to(stats.logps.dtype)
             if stats.teacher_entropy is not None:
                 means["teacher_entropy"] = stats.teacher_entropy
+            if stats.acceptance is not None:
+                means["acceptance"] = stats.acceptance
             if loss.config.has_policy_term:
                 means["cross_entropy"] = _cross_entropy(tokens)
             sums = layout.sequences.weighted(torch.stack(list(means.values()))).sum(1)

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict
 
 from .engine import EngineOptions
 
-Divergence = Literal["forward_kl", "reverse_kl", "jsd"]
+Divergence = Literal["forward_kl", "reverse_kl", "jsd", "total_variation", "lk_alpha", "lk_lambda"]
 
 
 class EngineKeywords(TypedDict, total=False):
@@ -25,6 +25,7 @@ class LossKeywords(EngineKeywords, total=False):
 
     temperature: float
     jsd_beta: float
+    lk_eta: float
     tail: Literal["bucket", "renormalize", "drop"]
     vocab_size: int | None
     normalizer: Literal["token_mean", "sequence_mean", "constant_length", "sequence_sum", "sum"]

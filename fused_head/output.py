@@ -51,11 +51,14 @@ class LossOutput:
 
 @dataclass
 class DistillationOutput:
-    """`divergence` and the student's `logps` are differentiable, in the shape of `token_ids`, and 0 where masked."""
+    """`divergence` and the student's `logps` are differentiable, have an entry for each token, and are 0 where masked.
+
+    `logps` is None if the call had no `token_ids`.
+    """
 
     loss: Tensor
     divergence: Tensor
-    logps: Tensor
+    logps: Tensor | None
     metrics: dict[str, Tensor]
 
     @property

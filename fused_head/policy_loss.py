@@ -110,8 +110,8 @@ class PolicyLoss(LossModule):
         rollout_correction=None: weighs by exp(old - gen), as "token_truncate", "token_mask", "sequence_truncate" or
             "sequence_mask", between truncated_importance_sampling_ratio_min and truncated_importance_sampling_ratio.
         force_on_policy_tis=False: "token_truncate" with the current log-probs as the old ones.
-        distillation=None: adds the "forward_kl", "reverse_kl" or "jsd" from the call's teacher, times
-            distillation_coef=1. jsd_beta, tail and vocab_size are as in `DistillationLoss`.
+        distillation=None: adds that divergence from the call's teacher, times distillation_coef=1. Its choices, and
+            jsd_beta, lk_eta, tail and vocab_size, are those of `DistillationLoss`.
         metrics="auto": "basic" or "none". "auto" is "basic" unless pipeline_parallel is above 1.
         temperature=1: divides the logits.
         top_k=None, top_p=None: truncate the softmax as the sampler did.

@@ -64,6 +64,7 @@ def exercise(count):
     teacher = dict(zip(("teacher_hidden", "teacher_head"), inputs(torch.bfloat16, full=True), strict=False))
     for kind, more in dict(forward_kl={}, reverse_kl={}, jsd=dict(temperature=2.0, cross_entropy_coef=1.0)).items():
         DistillationLoss(kind, **more, **options)(*inputs(torch.bfloat16, full=True), **teacher)
+    DistillationLoss("lk_lambda", **options)(*inputs(torch.bfloat16), **teacher)
     top = dict(teacher_ids=support + torch.arange(3), teacher_logps=torch.full(support.shape, -2.0))
     DistillationLoss(**options)(*inputs(torch.bfloat16), **top)
     PolicyLoss("cross_entropy", label_smoothing=0.1, **options)(*inputs(torch.bfloat16, full=True)).loss.backward()

@@ -58,7 +58,17 @@ def kl(first, second):
     return (first.exp() * (first.masked_fill(never, 0) - second.masked_fill(never, 0))).sum(-1)
 
 
-def divergence(kind, logq, logp, jsd_beta=0.5):
+def log_acceptance(logq, logp):
+    return torch.minimum(logq, logp).logsumexp(-1)
+
+
+def divergence(kind, logq, logp, jsd_beta=0.5, lk_eta=3.0):
+    if kind == "lk_alpha":
+        return -log_acceptance(logq, logp)
+    if kind in ("total_variation", "lk_lambda"):
+        acceptance = torch.minimum(logq.exp(), logp.exp()).sum(-1)
+        weight = (-lk_eta * acceptance.detach()).exp()
+        return weight * kl(logp, logq) + (1 - weight) * (1 - acceptance) if kind == "lk_lambda" else 1 - acceptance
     if kind != "jsd":
         return kl(logp, logq) if kind == "forward_kl" else kl(logq, logp)
     mixture = (jsd_beta * logp.exp() + (1 - jsd_beta) * logq.exp()).clamp(min=torch.finfo(logq.dtype).tiny).log()

@@ -26,7 +26,7 @@ def pair(dtype=torch.float32, gap=0.5, **options):
         torch.cat([case.hidden, more_hidden.to(dtype)], -1),
         torch.cat([case.weight, more_weight.to(dtype)], -1),
     )
-    return case, case.but(hidden=hidden, weight=weight, bias=copy.copy(case.bias))
+    return case, case.but(hidden=hidden, weight=weight, bias=copy.deepcopy(case.bias))
 
 
 def whole(teacher):
@@ -51,7 +51,7 @@ def ours(case, given, kind, weights=None, scale=0.7, **options):
     return results(loss, leaves, loss=out.loss, divergence=out.divergence, logps=out.logps)
 
 
-def dense_divergence(logits, given, kind, dtype, temperature=1.0, jsd_beta=0.5, tail="bucket", vocab_size=None):
+def dense_divergence(logits, given, kind, dtype, temperature=1.0, tail="bucket", vocab_size=None, **options):
     logq = logits[..., :vocab_size].log_softmax(-1)
     if "teacher_ids" in given:
         ids = given["teacher_ids"].masked_fill(given["teacher_logps"].isneginf(), -1)
@@ -62,16 +62,18 @@ def dense_divergence(logits, given, kind, dtype, temperature=1.0, jsd_beta=0.5, 
             None if each is None else each.to(dtype) for each in (given["teacher_hidden"], head.weight, head.bias)
         )
         logp = dense.logits_of(*tensors, head.logit_scale, head.softcap, temperature)[..., :vocab_size].log_softmax(-1)
-    return dense.divergence(kind, logq, logp, jsd_beta)
+    return dense.divergence(kind, logq, logp, **options)
 
 
 def oracle(case, given, kind, dtype, weights=None, scale=0.7, temperature=1.0, **options):
     leaves = case.leaves(dtype)
     logits = case.but(temperature=temperature).logits(leaves)[..., : options.get("vocab_size")]
-    own = {name: options[name] for name in ("jsd_beta", "tail", "vocab_size") if name in options}
+    own = {name: options[name] for name in ("jsd_beta", "lk_eta", "tail", "vocab_size") if name in options}
     divergence = dense_divergence(logits, given, kind, dtype, temperature, **own) * case.mask
     logps = dense.stats(logits, case.ids, case.mask)[0]
     each = divergence - options.get("cross_entropy_coef", 0) * dense.stats(logits * temperature, case.ids, case.mask)[0]
+    if (token_weights := given.get("token_weights")) is not None:
+        each = each * token_weights.detach().to(each.dtype).reshape(len(each), -1)
     by_sequence = options.get("normalizer") == "sequence_mean"
     loss = (each.sum(1) / case.mask.sum(1)).mean() if by_sequence else each.sum() / case.mask.sum()
     probe = scale * loss if weights is None else (weights * (divergence + logps)).sum()

@@ -34,8 +34,9 @@ SIGNATURES = {
     "reduction='mean', ignore_index=-100, label_smoothing=0.0, z_loss_coef=0.0, **engine_options",
     fused_head.accelerate_model: "model, *, label_smoothing=0.0, z_loss_coef=0.0, engine_options=None",
     DistillationLoss: "loss_type='forward_kl', **options",
-    DistillationLoss.forward: "self, hidden, head, token_ids, *, mask=None, teacher_hidden=None, teacher_head=None, "
-    "teacher_ids=None, teacher_logps=None, cu_seqlens=None, segment_ids=None, sequence_group=None, step=None",
+    DistillationLoss.forward: "self, hidden, head, token_ids=None, *, mask=None, token_weights=None, "
+    "teacher_hidden=None, teacher_head=None, teacher_ids=None, teacher_logps=None, cu_seqlens=None, segment_ids=None, "
+    "sequence_group=None, step=None",
     objective: "name, *, normalizer='token_mean', needs='token', entropy_gradient=False",
     PolicyLoss.update: "self, **options",
     LogicalStep.from_batches: "batches, group=None",
@@ -81,7 +82,7 @@ SHARED_OPTIONS = {
     "selection": "top_entropy_quantile=1.0, off_policy_mask_threshold=None",
     "correction": "rollout_correction=None, force_on_policy_tis=False, truncated_importance_sampling_ratio=None, "
     "truncated_importance_sampling_ratio_min=None",
-    "teacher": "distillation=None, distillation_coef=1.0, jsd_beta=0.5, tail='bucket', vocab_size=None",
+    "teacher": "distillation=None, distillation_coef=1.0, jsd_beta=0.5, tail='bucket', vocab_size=None, lk_eta=3.0",
 }
 
 

@@ -12,7 +12,7 @@ from .cases import DEVICE, DTYPES, assert_matches, dense_loss, results
 from .test_distillation import pair, top, whole
 from .test_work import least_workspace, matmuls  # noqa: F401
 
-TEACHER_OPTIONS = ("jsd_beta", "tail", "vocab_size")
+TEACHER_OPTIONS = ("jsd_beta", "lk_eta", "tail", "vocab_size")
 FORMS = pytest.mark.parametrize("form", [whole, top])
 
 

@@ -3,6 +3,9 @@
 With q the student's probabilities and d the divergence's derivatives with respect to log q, the gradient with respect
 to the student's logits is `d - q * sum(d)`. For the forward KL that sum is 0, so one pass over a chunk gives the value
 and the gradient. The others need a pass for the sums first.
+
+The draft models' losses are functions of the acceptance, the sum of min(p, q), and of the forward KL. One pair of
+passes serves them all: it takes the acceptance's logarithm, which stays finite where the sum itself underflows.
 """
 
 import torch
@@ -10,7 +13,20 @@ from torch import Tensor
 
 from .backends import Backend, Chunk, LogitsGrad, LogitsPair, VocabChunkGrad
 from .problem import Inputs, Spec
-from .stats import Divergence, DivergenceCoefficients, DivergenceRow, DivergenceSums, RowStats, Softmax, Stats, TileSums
+from .stats import (
+    Acceptance,
+    Divergence,
+    DivergenceCoefficients,
+    DivergenceRow,
+    DivergenceSums,
+    RowStats,
+    Softmax,
+    Stats,
+    TileSums,
+)
+
+# A logarithm under this comes of a logit of -inf.
+LEAST_LOG = -1e11
 
 
 def covers(spec: Spec, grad_outputs: Stats) -> bool:
@@ -92,8 +108,49 @@ def _add_sums(spec: Spec, chunk: Chunk, table: Tensor) -> None:
         base = _untempered_base(softmax)
         only_rest = TileSums._make([0 * base] * len(TileSums._fields))._replace(rest=sums.untempered_rest)
         untempered = Softmax.from_sums(multiplier, softmax.target, base, only_rest)
-    value = (sums.value + sums.target_value).clamp_(min=0)
-    chunk.stats = chunk.stats._replace(divergence=Divergence(value, sums.rest, untempered))
+    value, acceptance = (sums.value + sums.target_value).clamp_(min=0), None
+    if spec.has_acceptance:
+        acceptance = _acceptance(spec, chunk.stats, sums)
+        value = _draft_loss(spec, chunk.rows, acceptance.log, forward_kl=value)
+    chunk.stats = chunk.stats._replace(divergence=Divergence(value, sums.rest, untempered, acceptance))
+
+
+def _acceptance(spec: Spec, stats: RowStats, sums: DivergenceSums) -> Acceptance:
+    assert stats.teacher is not None
+    logq, logp = stats.softmax.logps, stats.teacher.logps
+    log_overlap, log_below = spec.shard.logsumexp(torch.stack([sums.log_overlap, sums.log_below]))
+    lower, higher = torch.minimum(logq, logp), torch.maximum(logq, logp).clamp_(min=LEAST_LOG)
+    variation = (sums.distance - higher.exp() * (lower - higher).expm1()) / 2
+    # Each form is accurate where the other is mostly rounding.
+    log = torch.where(variation < 0.5, (-variation).log1p(), torch.logaddexp(log_overlap, lower))
+    shares = (torch.stack([logq.where(logq < logp, -torch.inf), log_below]) - log.clamp(min=LEAST_LOG)).exp_()
+    return Acceptance(log, *shares)
+
+
+def _draft_loss(spec: Spec, rows: Inputs, log_acceptance: Tensor, forward_kl: Tensor) -> Tensor:
+    if spec.divergence == "lk_alpha":
+        return -log_acceptance
+    variation = -log_acceptance.expm1()
+    if rows.lk_eta is None:
+        return variation
+    on_kl, on_variation = _lk_weights(rows.lk_eta, log_acceptance)
+    return on_kl * forward_kl + on_variation * variation
+
+
+def _draft_derivatives(spec: Spec, rows: Inputs, log_acceptance: Tensor) -> tuple[Tensor | float, Tensor | float]:
+    """Those of `_draft_loss` with respect to the forward KL and the acceptance's logarithm."""
+    if spec.divergence == "lk_alpha":
+        return 0.0, -1.0
+    if rows.lk_eta is None:
+        return 0.0, -log_acceptance.exp()
+    on_kl, on_variation = _lk_weights(rows.lk_eta, log_acceptance)
+    return on_kl, -on_variation * log_acceptance.exp()
+
+
+def _lk_weights(eta: Tensor, log_acceptance: Tensor) -> tuple[Tensor, Tensor]:
+    """Lambda and 1 - lambda, which count as constants. Lambda is never 0, since the KL may be infinite."""
+    exponent = -eta * log_acceptance.exp()
+    return exponent.exp().clamp_(min=torch.finfo(eta.dtype).tiny), -exponent.expm1()
 
 
 def _coefficients(spec: Spec, rows: Inputs, sums: Divergence | None, grad_outputs: Stats) -> tuple[Tensor, Tensor]:
@@ -104,9 +161,21 @@ def _coefficients(spec: Spec, rows: Inputs, sums: Divergence | None, grad_output
         logps=grad_outputs.logps,
         logsumexp=zeros if grad_outputs.logsumexp is None else grad_outputs.logsumexp,
         untempered=zeros,
+        below=zeros,
         rest=sums.rest if sums else zeros,
         untempered_rest=zeros,
+        log_acceptance=zeros,
     )
+    if sums and (acceptance := sums.acceptance):
+        on_kl, on_log = (factors.divergence * each for each in _draft_derivatives(spec, rows, acceptance.log))
+        # The target's own d, and the other ids' part of `-q * sum(d)`, are gradients of outputs that exist.
+        factors = factors._replace(
+            divergence=on_kl,
+            logps=factors.logps.addcmul(on_log, acceptance.target_share),
+            logsumexp=factors.logsumexp.addcmul(on_log, acceptance.rest_share, value=-1),
+            below=on_log,
+            log_acceptance=acceptance.log.clamp(min=LEAST_LOG),
+        )
     if grad_outputs.untempered_logps is not None and sums and sums.untempered:
         assert rows.untempered_multiplier is not None
         untempered = grad_outputs.untempered_logps * (rows.untempered_multiplier / multiplier) / sums.untempered.total
@@ -119,10 +188,11 @@ def _coefficients(spec: Spec, rows: Inputs, sums: Divergence | None, grad_output
             size
             + factors.logps.abs()
             + factors.logsumexp.abs()
+            + factors.below.abs()
             + factors.untempered.abs() * (1 + factors.untempered_rest)
         )
         size = (size / 2**15).clamp(min=torch.finfo(size.dtype).tiny)
-        factors = factors._replace(**{name: getattr(factors, name) / size for name in factors._fields[:4]})
+        factors = factors._replace(**{name: getattr(factors, name) / size for name in factors._fields[:5]})
         row_scale = row_scale * size
     return torch.stack(factors), row_scale
 

@@ -14,7 +14,7 @@ from .devices import Tiling, cdiv, has_16_bit_matmul, runs_kernels, tiling_on
 from .entries import MAX_SLOTS
 from .head import Head, LowRankHead
 from .shards import Shard
-from .stats import Divergence, Picks, RowStats, Softmax, Tail
+from .stats import Acceptance, Divergence, Picks, RowStats, Softmax, Tail
 
 # Beside the top k and the target, a row has slots for at least this many ties at the cutoff.
 SPARE_SLOTS = 8
@@ -75,6 +75,7 @@ class Inputs(NamedTuple):
     score_ids: Tensor | None = None
     target_logits: Tensor | None = None  # a back end's own, if it finds them before the softmax
     jsd_beta: Tensor | None = None  # in float64
+    lk_eta: Tensor | None = None
     untempered_multiplier: Tensor | None = None
     teacher: "Inputs | None" = None
 
@@ -136,7 +137,7 @@ class Spec:
     outputs: frozenset[str] = frozenset()  # the fields of `Stats` that are computed only on request
     top_size: int = 0  # how many of a row's likeliest ids are wanted
     teacher: "Spec | None" = None
-    divergence: str | None = None  # "forward_kl", "reverse_kl" or "jsd"
+    divergence: str | None = None  # "forward_kl", "reverse_kl", "jsd", or one that `has_acceptance`
     may_wait: bool = True  # whether a value may be read from the device
 
     @property
@@ -154,6 +155,15 @@ class Spec:
     @property
     def has_capped_mean(self) -> bool:
         return self.softcap_scale is not None and "mean_logits" in self.outputs
+
+    @property
+    def has_acceptance(self) -> bool:
+        return self.divergence in ("total_variation", "lk_alpha", "lk_lambda")
+
+    @property
+    def summed_divergence(self) -> str | None:
+        """The one that a back end adds up over the vocabulary."""
+        return "forward_kl" if self.has_acceptance else self.divergence
 
     @property
     def slots(self) -> int:
@@ -205,6 +215,7 @@ class Spec:
         softmax = Softmax(*[vector] * len(Softmax._fields))
         table = vector.new_zeros(vector.shape[0], self.picks)
         untempered = softmax if "untempered_logps" in self.outputs else None
+        acceptance = Acceptance(vector, vector, vector) if self.has_acceptance else None
         return RowStats(
             softmax,
             truncated=softmax if self.truncation else None,
@@ -212,7 +223,7 @@ class Spec:
             picks=Picks(table.long(), table, table) if self.picks else None,
             tail=Tail(softmax, vector, vector) if "tail_logps" in self.outputs else None,
             teacher=softmax if self.teacher else None,
-            divergence=Divergence(vector, vector, untempered) if self.teacher else None,
+            divergence=Divergence(vector, vector, untempered, acceptance) if self.teacher else None,
         )
 
 
@@ -329,7 +340,12 @@ def _arithmetic_on(hidden: Tensor, dtype: torch.dtype, backend: str) -> dict[str
 
 
 def with_teacher(
-    student: Problem, teacher: Problem, divergence: str, jsd_beta: float | Tensor, temperature: float | Tensor | None
+    student: Problem,
+    teacher: Problem,
+    divergence: str,
+    jsd_beta: float | Tensor,
+    lk_eta: float | Tensor,
+    temperature: float | Tensor | None,
 ) -> Problem:
     """Both have the same rows, back end and shard. With `temperature`, `untempered_logps` is an output too.
 
@@ -339,6 +355,7 @@ def with_teacher(
     inputs = student.inputs._replace(
         teacher=map_tensors(lambda tensor: tensor.detach(), teacher.inputs),
         jsd_beta=torch.ones_like(multiplier, dtype=torch.float64) * jsd_beta if divergence == "jsd" else None,
+        lk_eta=torch.ones_like(multiplier) * lk_eta if divergence == "lk_lambda" else None,
         untempered_multiplier=None if temperature is None else multiplier * temperature,
     )
     spec = replace(student.spec, teacher=teacher.spec, divergence=divergence).beside(teacher.spec.held_bytes)

@@ -47,6 +47,10 @@ class Shard(NamedTuple):
             dist.all_reduce(values, group=self.group)
         return values
 
+    def logsumexp(self, values: Tensor) -> Tensor:
+        """The same for sums that are held as logarithms."""
+        return values if self.group is None else stacked(values, self.group).logsumexp(0)
+
     def joined(self, values: Tensor) -> Tensor:
         """The same, differentiable. Every rank holds the whole loss, so the gradient passes as it is."""
         return values if self.group is None else _Joined.apply(values, self)

@@ -33,6 +33,7 @@ class Stats(NamedTuple):
     teacher_entropy: Tensor | None = None
     is_top1: Tensor | None = None  # whether the target is likelier than every other id
     log_sum_sq_probs: Tensor | None = None
+    acceptance: Tensor | None = None  # the chance that the teacher accepts the student's draft token
 
     def at(self, rows: slice | Tensor) -> "Stats":
         return map_tensors(lambda values: values[rows], self)
@@ -105,10 +106,20 @@ class Tail(NamedTuple):
     logps: Tensor  # the same with the target, unless that is among `score_ids`
 
 
+class Acceptance(NamedTuple):
+    """The sum over the ids of min(p, q), where q is the student's probability and p the teacher's."""
+
+    log: Tensor
+    # The shares of it that are q, and so have a gradient: the target's, and that of all other ids.
+    target_share: Tensor
+    rest_share: Tensor
+
+
 class Divergence(NamedTuple):
     value: Tensor
     rest: Tensor  # the sum, without the target, of the value's derivatives with respect to the student's log-probs
     untempered: Softmax | None  # the student's
+    acceptance: Acceptance | None
 
 
 class RowStats(NamedTuple):
@@ -152,6 +163,7 @@ class RowStats(NamedTuple):
             teacher_entropy=self.teacher.entropy if self.teacher else None,
             is_top1=self.softmax.target > self.softmax.maximum if "is_top1" in asked else None,
             log_sum_sq_probs=softmax.log_sum_sq_probs() if "log_sum_sq_probs" in asked else None,
+            acceptance=divergence.acceptance.log.exp() if divergence and divergence.acceptance else None,
         )
 
     def with_nans(self, grad_logps: Tensor) -> Tensor:
@@ -217,12 +229,15 @@ class DivergenceRow(NamedTuple):
 
 
 class DivergenceSums(NamedTuple):
-    """What one pass over both heads' logits adds up. The first three leave the target out."""
+    """What one pass over both heads' logits adds up. All but `target_value` leave the target out."""
 
     value: Tensor
     rest: Tensor  # as in `Divergence`
     untempered_rest: Tensor
+    distance: Tensor  # the sum of |p - q|. This and the last two are 0 unless the call has an `Acceptance`
     target_value: Tensor
+    log_overlap: Tensor  # the logarithm of the sum of min(p, q), which itself may underflow
+    log_below: Tensor  # the same over the ids at which q < p
 
 
 class DivergenceCoefficients(NamedTuple):
@@ -232,5 +247,7 @@ class DivergenceCoefficients(NamedTuple):
     logps: Tensor
     logsumexp: Tensor
     untempered: Tensor  # on the untempered exponentials
+    below: Tensor  # on q over the acceptance, at the ids besides the target at which q < p
     rest: Tensor
     untempered_rest: Tensor
+    log_acceptance: Tensor

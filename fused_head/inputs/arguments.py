@@ -37,6 +37,7 @@ class Arguments:
     gen_logps: Tensor | None = None
     gen_score_logps: Tensor | None = None
     rollout_weights: Tensor | None = None
+    token_weights: Tensor | None = None
     loop_weights: Tensor | None = None
     extras: Mapping[str, Any] | None = None
     teacher_hidden: Tensor | None = None

@@ -75,6 +75,7 @@ class Batch:
                 **{name: self.scored.get(name) for name in given},
                 "the options": (options, top_logps, sorted(outputs), head.logit_scale, head.softcap),
                 "weight": class_weights,
+                "token_weights": self.flat(arguments.token_weights, torch.float64),
                 "hidden": checksum(rows),
                 "advantages, rollout_weights or the old, ref or gen log-probs": self._live_rollout(),
             }
@@ -189,6 +190,13 @@ class Batch:
         for name, values in dict(advantages=given.advantages, rollout_weights=given.rollout_weights).items():
             if values is not None:
                 self.layout.is_per_token(name, values)
+        if (weights := given.token_weights) is not None and not self.layout.is_per_token("token_weights", weights):
+            rows, length = self.layout.batch_size, self.layout.shape[-1]
+            if weights.dim() == 1 and weights.shape[0] == length > 1:
+                raise ValueError(
+                    f"token_weights has {length} entries, which could be one for each sequence or for each position; "
+                    f"pass ({length}, 1) for the first, or expand it to ({rows}, {length}) for the second."
+                )
 
     def _live_rollout(self) -> Tensor | None:
         given, dtype = self.arguments, torch.float64

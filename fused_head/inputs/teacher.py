@@ -22,9 +22,9 @@ def teacher_problem(batch: Batch, vocab_size: int | None) -> Problem:
     assert hidden is not None and arguments.teacher_head is not None
     if isinstance(hidden, Tensor) and hidden.dim() in (2, 3) and hidden.shape[-2] != ids.shape[-1]:
         raise ValueError(
-            f"teacher_hidden has shape {tuple(hidden.shape)}, but token_ids has {tuple(ids.shape)}. "
-            "teacher_hidden[..., t, :] must predict token_ids[..., t]: drop the teacher's last position, as the "
-            "student's, and where its prompt has another length, align the two at the completion's first token."
+            f"teacher_hidden has shape {tuple(hidden.shape)}, but hidden has {tuple(arguments.hidden.shape)}. "
+            "Both must predict the same token at each position: drop the teacher's last position, as the student's, "
+            "and where its prompt has another length, align the two at the completion's first token."
         )
     try:
         head = as_head(arguments.teacher_head)

@@ -88,7 +88,8 @@ class BatchLoss:
             return with_top_k(batch, options.tail)
         teacher = teacher_problem(batch, options.vocab_size)
         temperature = config.general.temperature if config.has_two_softmaxes else None
-        problem = with_teacher(batch.problem, teacher, options.distillation, options.jsd_beta, temperature)
+        kind = options.distillation
+        problem = with_teacher(batch.problem, teacher, kind, options.jsd_beta, options.lk_eta, temperature)
         return problem.asking("entropy") if config.scores_whole_head else problem, None
 
     def _run_other_rows(self) -> Stats:
@@ -115,8 +116,10 @@ class BatchLoss:
         dtype, sequences = config.dtype(batch), batch.layout.sequences
         sees_sequences = config.sums_sequences or (config.objective.needs == "batch" and batch.layout.has_sequences)
         denominators = Denominators(self._token_count, self._denominators.sequences)
+        weights = config.normalizer.token_weights(sequences, denominators, dtype)
+        given = batch.flat(arguments.token_weights, dtype)
         return LossInputs(
-            token_weights=config.normalizer.token_weights(sequences, denominators, dtype),
+            token_weights=weights if given is None else weights * given,
             advantages=batch.flat(arguments.advantages, dtype),
             old_logps=batch.flat_logps(arguments.old_logps, dtype),
             ref_logps=batch.flat_logps(arguments.ref_logps, dtype),

@@ -11,7 +11,8 @@ from ..engine import Stats
 from ..inputs import Arguments
 from ..utils.checks import check_choice, check_count, check_number
 
-DIVERGENCES = ("forward_kl", "reverse_kl", "jsd")
+DRAFT_DIVERGENCES = ("total_variation", "lk_alpha", "lk_lambda")
+DIVERGENCES = ("forward_kl", "reverse_kl", "jsd", *DRAFT_DIVERGENCES)
 # A log-prob under this comes of a logit of -inf.
 NEVER = -1e18
 # The teacher's rest is found by subtraction, so one under this may be nothing but rounding.
@@ -25,6 +26,7 @@ class Distillation:
     jsd_beta: float = 0.5
     tail: str = "bucket"
     vocab_size: int | None = None
+    lk_eta: float = 3.0
 
     def __post_init__(self) -> None:
         if self.distillation is None:
@@ -41,6 +43,9 @@ class Distillation:
             )
         if self.distillation != "jsd" and self.jsd_beta != Distillation.jsd_beta:
             raise ValueError(f'jsd_beta has no effect under "{self.distillation}"; leave it out, or pass "jsd".')
+        check_number("lk_eta", self.lk_eta, least=0)
+        if self.distillation != "lk_lambda" and self.lk_eta != Distillation.lk_eta:
+            raise ValueError(f'lk_eta has no effect under "{self.distillation}"; leave it out, or pass "lk_lambda".')
         check_choice("tail", self.tail, ("bucket", "renormalize", "drop"))
         if self.tail == "drop" and self.distillation != "forward_kl":
             raise ValueError(
@@ -60,6 +65,12 @@ class Distillation:
             raise ValueError(
                 "Pass the teacher either as teacher_hidden and teacher_head, or as teacher_ids and teacher_logps; the "
                 f"call has {' and '.join(given) or 'none of them'}."
+            )
+        if given == top and self.distillation in DRAFT_DIVERGENCES:
+            raise ValueError(
+                f'"{self.distillation}" compares the two probabilities of every id, which a teacher\'s top K does not '
+                "give. Pass teacher_hidden and teacher_head in place of teacher_ids and teacher_logps, or choose a KL "
+                'or "jsd".'
             )
         if given == whole and self.tail != Distillation.tail:
             raise ValueError(f'tail="{self.tail}" is for a teacher\'s top K; with teacher_head, leave it out.')

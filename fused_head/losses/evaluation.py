@@ -20,7 +20,7 @@ from .user_objectives import TokenLosses, call_objective
 class LossInputs:
     """What a loss reads besides the engine's statistics, as flat vectors over the live tokens."""
 
-    token_weights: Tensor  # each token's weight in the loss, from the normaliser
+    token_weights: Tensor  # each token's weight in the loss, from the normaliser and the call's own
     advantages: Tensor | None
     old_logps: Tensor | None
     ref_logps: Tensor | None
@@ -58,6 +58,7 @@ class Evaluation(NamedTuple):
     correction: Tensor | None
     kl: Tensor | None
     own_metrics: dict[str, Tensor]  # by token, from a user's objective
+    acceptance: Tensor | None
 
 
 def evaluate(
@@ -98,6 +99,7 @@ def evaluate(
         losses, own_metrics = torch.zeros_like(logps) if config.has_divergence_term else 0 * logps, {}
     if config.has_divergence_term and divergence is not None:
         losses = add_scaled(losses, divergence, config.teacher.distillation_coef)
+        losses = losses.masked_fill(losses.isinf() & (inputs.token_weights == 0), 0)
     if penalties and config.has_kl and inputs.ref_logps is not None:
         kl = config.penalties.kl(full_logps, inputs.ref_logps, config.kl_ratio(tokens))
         losses = add_scaled(losses, kl, config.penalties.beta)
@@ -113,7 +115,7 @@ def evaluate(
     if penalties and config.has_z_loss:
         z_loss = config.penalties.z_loss_coef / token_count * tokens.logsumexp.square().sum()
         loss = loss + z_loss.to(loss.dtype)
-    return Evaluation(loss, tokens, old_logps, full_logps, correction, kl, own_metrics)
+    return Evaluation(loss, tokens, old_logps, full_logps, correction, kl, own_metrics, last.acceptance)
 
 
 def _divergence(config: LossConfig, inputs: LossInputs, stats: Stats) -> Tensor | None:

@@ -32,6 +32,8 @@ def metrics_of(config: LossConfig, inputs: LossInputs, sequences: Sequences, res
     by_sequence = config.level == "sequence"
     if config.teacher.distillation:
         token_means.setdefault("divergence", tokens.divergence)
+    if result.acceptance is not None:
+        token_means.setdefault("acceptance", result.acceptance)
     if not config.is_cross_entropy:
         ratio, beyond = tokens.ratio, _beyond(config, tokens)
         advantages = torch.zeros_like(ratio) if inputs.advantages is None else inputs.advantages

@@ -11,6 +11,7 @@ from fused_head import Head, token_stats
 
 from .. import test_cross_entropy, test_distillation, test_score_ids, test_teacher_in_policy_loss
 from ..cases import assert_matches, our_loss
+from ..test_ties import tied
 
 
 def check_slices(start, stop, dtype, backend):
@@ -39,6 +40,8 @@ def check_slices(start, stop, dtype, backend):
         ("forward_kl", whole(mine(teacher)), whole(teacher), {}),
         ("jsd", whole(mine(teacher)), whole(teacher), dict(temperature=2.0, cross_entropy_coef=0.3)),
         ("reverse_kl", top, top, {}),
+        ("lk_alpha", whole(mine(teacher)), whole(teacher), {}),
+        ("lk_lambda", *(whole(each) | dict(token_weights=case.noise(7)) for each in (mine(teacher), teacher)), {}),
     ]:
         found = test_distillation.ours(mine(case), given, kind, chunk_size=4, backend=backend, **options)
         check(found, partial(test_distillation.oracle, case, everywhere, kind, **options))
@@ -66,6 +69,10 @@ def check_slices(start, stop, dtype, backend):
 
     assert_matches({"squares": found}, squares, dtype)
 
+    ties, is_top1 = tied(dtype)
+    head = Head(ties.weight[start:stop], group=dist.group.WORLD)
+    assert torch.equal(token_stats(ties.hidden, head, ties.ids, is_top1=True, backend=backend).is_top1, is_top1)
+
     shorter = mine(teacher, slice(start, stop - (start == 0)))
     with pytest.raises(ValueError, match="the same slice"):
         test_distillation.ours(mine(case), whole(shorter), "jsd", backend=backend)
@@ -85,6 +92,9 @@ def check_slices(start, stop, dtype, backend):
     other = mine(teacher).but(hidden=on_the_first_rank(torch.neg, teacher.hidden))
     with pytest.raises(ValueError, match="differ in teacher_hidden"):
         test_distillation.ours(mine(case), whole(other), "jsd", backend=backend)
+    with pytest.raises(ValueError, match="differ in token_weights"):
+        other = top | dict(token_weights=on_the_first_rank(torch.neg, case.noise(7)))
+        test_distillation.ours(mine(case), other, "jsd", backend=backend)
     other = top | dict(teacher_logps=on_the_first_rank(lambda logps: logps - 1, top["teacher_logps"]))
     with pytest.raises(ValueError, match="differ in teacher_logps"):
         test_distillation.ours(mine(case), other, "jsd", backend=backend)

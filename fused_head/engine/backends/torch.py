@@ -148,9 +148,11 @@ class TorchBackend(Backend):
         return chunk.stored.values[:, : self.vocabulary].topk(count)
 
     def divergence(self, pair: LogitsPair, coefficients: Tensor | None, with_sums: bool) -> tuple[Tensor, Tensor]:
-        student, teacher, sums = pair.student[:, : pair.columns], pair.teacher[:, : pair.columns], []
+        student, teacher = pair.student[:, : pair.columns], pair.teacher[:, : pair.columns]
+        sums = pair.table.new_empty(len(DivergenceSums._fields) * with_sums, len(student))
         out = student if coefficients is None else self._room_for_gradient(pair.student)[:, : pair.columns]
-        kind, untempered = self.spec.divergence, "untempered_logps" in self.spec.outputs
+        kind, untempered = self.spec.summed_divergence, "untempered_logps" in self.spec.outputs
+        overlap = self.spec.has_acceptance
         for strip in self._strips(student):
             z, ids, row = student[strip], pair.ids[strip], DivergenceRow(*pair.table[:, strip, None])
             logq = _logps(z, ids, row.q_multiplier, row.q_base, row.q_total)
@@ -160,13 +162,20 @@ class TorchBackend(Backend):
             terms = z[:, :0]
             if untempered:
                 terms = _without_target((z - row.untempered_base).mul_(row.untempered_multiplier).exp_(), ids)
-            sums.append(torch.stack(DivergenceSums(values.sum(1), derivatives.sum(1), terms.sum(1), own_value[:, 0])))
+            if with_sums:
+                value = values.sum(1)
+                distance, *logs = _overlap_sums(logq, logp, derivatives) if overlap else [torch.zeros_like(value)] * 3
+                totals = DivergenceSums(value, derivatives.sum(1), terms.sum(1), distance, own_value[:, 0], *logs)
+                sums[:, strip] = torch.stack(totals)
             if coefficients is None:
                 continue
             on = DivergenceCoefficients(*coefficients[:, strip, None])
             on_q = on.logps - on.logsumexp
-            on_q = on_q if kind == "forward_kl" else on_q + on.divergence * (on.rest + own_derivative)
-            gradient = derivatives.mul_(on.divergence).sub_(logq.exp_().mul_(on_q))
+            on_q = on_q if kind == "forward_kl" else on_q + _times(on.divergence, on.rest + own_derivative)
+            gradient = _times(on.divergence, derivatives)
+            if overlap:
+                gradient.addcmul_(on.below, (logq - on.log_acceptance).masked_fill_(logq >= logp, -math.inf).exp_())
+            gradient -= logq.exp_().mul_(on_q)
             if untempered:
                 gradient -= terms.mul_(on.untempered)
             # The target's entry, in a form that stays accurate as its probability nears 1.
@@ -175,10 +184,10 @@ class TorchBackend(Backend):
                 own = torch.where(not_q < 0.5, not_p - not_q, own_derivative)
             else:
                 own = own_derivative * not_q - row.q_logp.exp() * on.rest
-            own = on.divergence * own + on.logps * not_q + on.untempered * on.untempered_rest
+            own = _times(on.divergence, own) + on.logps * not_q + on.untempered * on.untempered_rest
             write_entries(gradient, ids[:, None], own + on.logsumexp * row.q_logp.exp())
             out[strip] = gradient.mul_(1 - z.square()) if self.capped else gradient
-        return torch.cat(sums, 1), out
+        return sums, out
 
     def draw(self, chunk: Chunk, softmax: Softmax, cutoff: Tensor | None, seed: Seed, out: Entries) -> None:
         logits, rows = chunk.stored.values[:, : self.vocabulary], chunk.rows
@@ -266,8 +275,15 @@ def _divergence_terms(kind: str | None, row: DivergenceRow, logq: Tensor, logp: 
     return derivatives - row.p_share * _times(p, gap.masked_fill(~over_q, 0) + mixture), derivatives
 
 
-def _times(probabilities: Tensor, values: Tensor) -> Tensor:
-    return (probabilities * values).masked_fill_(probabilities == 0, 0)
+def _overlap_sums(logq: Tensor, logp: Tensor, differences: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The `distance`, `log_overlap` and `log_below` of a `DivergenceSums`."""
+    log_overlap = torch.minimum(logq, logp).logsumexp(1)
+    return differences.abs().sum(1), log_overlap, logq.masked_fill(logq >= logp, -math.inf).logsumexp(1)
+
+
+def _times(weights: Tensor, values: Tensor) -> Tensor:
+    """A weight of 0 gives 0, even for an infinite value."""
+    return (weights * values).masked_fill_(weights == 0, 0)
 
 
 def _random_starts(seed: Seed, count: int) -> Tensor:

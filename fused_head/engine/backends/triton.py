@@ -188,7 +188,8 @@ class TritonBackend(Backend):
         launch(
             divergence.divergence_rows, (count,), pair.student, pair.teacher, pair.ids, pair.table, coefficients,
             sums if with_sums else None, out, count, pair.columns, pair.student.stride(0), pair.teacher.stride(0),
-            self.spec.divergence, "untempered_logps" in self.spec.outputs, self.capped, BLOCK=2048, num_warps=8,
+            self.spec.summed_divergence, self.spec.has_acceptance, "untempered_logps" in self.spec.outputs, self.capped,
+            BLOCK=2048, num_warps=8,
         )  # fmt: skip
         return sums, out[:, : pair.columns]
 

@@ -25,6 +25,29 @@ def _times(probability: tl.tensor, gap: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _weighted(weight: tl.tensor, derivative: tl.tensor) -> tl.tensor:
+    """A divergence that gets no gradient adds none, even if it is infinite."""
+    return tl.where(weight == 0, 0.0, weight * derivative)
+
+
+@triton.jit
+def _add_overlap(sums: tl.tuple, logq: tl.tensor, logp: tl.tensor) -> tl.tuple:
+    """Each lane's sums of min(p, q), over all its ids and over those at which q < p, in units of its largest term."""
+    largest, overlap, below = sums
+    log = tl.minimum(logq, logp)
+    ratio = tl.exp2(-tl.abs(log - largest))
+    kept, term = tl.where(log > largest, ratio, 1.0), tl.where(log > largest, 1.0, ratio)
+    return tl.maximum(largest, log), overlap * kept + term, below * kept + tl.where(logq < logp, term, 0.0)
+
+
+@triton.jit
+def _log_total(largest: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """The natural logarithm of one of those, over all lanes. A term that small comes of a logit of -inf."""
+    base = tl.max(largest)
+    return tl.where(base < -1e12, float("-inf"), (base + tl.log2(tl.sum(sums * tl.exp2(largest - base)))) * LN2)
+
+
+@triton.jit
 def _terms(
     logq: tl.tensor, logp: tl.tensor, row: DivergenceRow, KIND: tl.constexpr, TARGET: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -75,6 +98,7 @@ def divergence_rows(
     stride: int,
     teacher_stride: int,
     KIND: tl.constexpr,
+    ACCEPTANCE: tl.constexpr,
     UNTEMPERED: tl.constexpr,
     CAPPED: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -97,27 +121,34 @@ def divergence_rows(
         on_q = on.logps - on.logsumexp
         target = on.logps * not_q + on.logsumexp * own_q + on.untempered * on.untempered_rest
         if KIND == "forward_kl":
-            target += on.divergence * tl.where(not_q < 0.5, not_p - not_q, own_derivative)
+            target += _weighted(on.divergence, tl.where(not_q < 0.5, not_p - not_q, own_derivative))
         else:
-            target += on.divergence * (own_derivative * not_q - own_q * on.rest)
-            on_q += on.divergence * (on.rest + own_derivative)
+            target += _weighted(on.divergence, own_derivative * not_q - own_q * on.rest)
+            on_q += _weighted(on.divergence, on.rest + own_derivative)
         if CAPPED:
             own_z = tl.maximum(student_row[1] + (own_logq + student_row[2]) / student_row[0], -1.0)
             target *= 1 - own_z * own_z
 
     values, derivatives = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     exponentials, own, padded = tl.zeros((BLOCK,), tl.float32), own.to(tl.int32), tl.cdiv(vocabulary, 128) * 128
+    distances = tl.zeros((BLOCK,), tl.float32)
+    overlaps = (tl.full((BLOCK,), ABSENT, tl.float32), tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32))
     for start in range(0, vocabulary, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         z, counted = tl.load(student + columns, columns < padded), (columns < vocabulary) & (columns != own)
         logp = _logps(tl.load(teacher + columns, columns < padded), teacher_row, counted)
-        q, value, derivative = _terms(_logps(z, student_row, counted), logp, row, KIND, TARGET=False)
+        logq = _logps(z, student_row, counted)
+        q, value, derivative = _terms(logq, logp, row, KIND, TARGET=False)
         values, derivatives = values + value, derivatives + derivative
+        if ACCEPTANCE:
+            distances, overlaps = distances + tl.abs(derivative), _add_overlap(overlaps, logq, logp)
         if UNTEMPERED:
             untempered = tl.exp2(_logps(z, untempered_row, counted))
             exponentials += untempered
         if coefficients is not None:
-            gradient = on.divergence * derivative - on_q * q
+            gradient = _weighted(on.divergence, derivative) - on_q * q
+            if ACCEPTANCE:
+                gradient += on.below * tl.exp2(tl.where(logq < logp, logq - on.log_acceptance * LOG2E, ABSENT))
             if UNTEMPERED:
                 gradient -= on.untempered * untempered
             if CAPPED:
@@ -128,6 +159,12 @@ def divergence_rows(
             tl.store(out + columns, gradient, columns < padded)
     if sums is not None:
         totals = DivergenceSums(
-            value=tl.sum(values), rest=tl.sum(derivatives), untempered_rest=tl.sum(exponentials), target_value=own_value
+            value=tl.sum(values),
+            rest=tl.sum(derivatives),
+            untempered_rest=tl.sum(exponentials),
+            distance=tl.sum(distances) if ACCEPTANCE else tl.zeros_like(own_value),
+            target_value=own_value,
+            log_overlap=_log_total(overlaps[0], overlaps[1]) if ACCEPTANCE else tl.zeros_like(own_value),
+            log_below=_log_total(overlaps[0], overlaps[2]) if ACCEPTANCE else tl.zeros_like(own_value),
         )
         store_fields(sums + index, count, index < count, totals)
