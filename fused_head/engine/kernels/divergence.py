@@ -7,6 +7,8 @@ from ..stats import DivergenceCoefficients, DivergenceRow, DivergenceSums
 from .common import ABSENT, INTERPRETED, LN2, LOG2E, floored, load_fields, narrow, store_fields
 
 ROW, COEFFICIENTS = tl.constexpr(len(DivergenceRow._fields)), tl.constexpr(len(DivergenceCoefficients._fields))
+# A thread loads this many adjacent logits. One sum for them all takes fewer registers, so that more rows run at once.
+GROUP = tl.constexpr(4)
 
 
 @triton.jit
@@ -31,18 +33,24 @@ def _weighted(weight: tl.tensor, derivative: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _in_groups(x: tl.tensor) -> tl.tensor:
+    return tl.reshape(x, (x.shape[0] // GROUP, GROUP))
+
+
+@triton.jit
 def _add_overlap(sums: tl.tuple, logq: tl.tensor, logp: tl.tensor) -> tl.tuple:
-    """Each lane's sums of min(p, q), over all its ids and over those at which q < p, in units of its largest term."""
-    largest, overlap, below = sums
+    """Each group's sums of min(p, q), over all its ids and over those at which q < p, in units of its largest term."""
+    earlier, overlap, below = sums
+    logq, logp = _in_groups(logq), _in_groups(logp)
     log = tl.minimum(logq, logp)
-    ratio = tl.exp2(-tl.abs(log - largest))
-    kept, term = tl.where(log > largest, ratio, 1.0), tl.where(log > largest, 1.0, ratio)
-    return tl.maximum(largest, log), overlap * kept + term, below * kept + tl.where(logq < logp, term, 0.0)
+    largest = tl.maximum(earlier, tl.max(log, 1))
+    kept, terms = tl.exp2(earlier - largest), tl.exp2(log - largest[:, None])
+    return largest, overlap * kept + tl.sum(terms, 1), below * kept + tl.sum(tl.where(logq < logp, terms, 0.0), 1)
 
 
 @triton.jit
 def _log_total(largest: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """The natural logarithm of one of those, over all lanes. A term that small comes of a logit of -inf."""
+    """The natural logarithm of one of those, over all groups. A term that small comes of a logit of -inf."""
     base = tl.max(largest)
     return tl.where(base < -1e12, float("-inf"), (base + tl.log2(tl.sum(sums * tl.exp2(largest - base)))) * LN2)
 
@@ -129,22 +137,21 @@ def divergence_rows(
             own_z = tl.maximum(student_row[1] + (own_logq + student_row[2]) / student_row[0], -1.0)
             target *= 1 - own_z * own_z
 
-    values, derivatives = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    exponentials, own, padded = tl.zeros((BLOCK,), tl.float32), own.to(tl.int32), tl.cdiv(vocabulary, 128) * 128
-    distances = tl.zeros((BLOCK,), tl.float32)
-    overlaps = (tl.full((BLOCK,), ABSENT, tl.float32), tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32))
+    own, padded, zeros = own.to(tl.int32), tl.cdiv(vocabulary, 128) * 128, tl.zeros((BLOCK // GROUP,), tl.float32)
+    values, derivatives, exponentials, distances, overlaps = zeros, zeros, zeros, zeros, (zeros + ABSENT, zeros, zeros)
     for start in range(0, vocabulary, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         z, counted = tl.load(student + columns, columns < padded), (columns < vocabulary) & (columns != own)
         logp = _logps(tl.load(teacher + columns, columns < padded), teacher_row, counted)
         logq = _logps(z, student_row, counted)
         q, value, derivative = _terms(logq, logp, row, KIND, TARGET=False)
-        values, derivatives = values + value, derivatives + derivative
+        values, derivatives = values + tl.sum(_in_groups(value), 1), derivatives + tl.sum(_in_groups(derivative), 1)
         if ACCEPTANCE:
-            distances, overlaps = distances + tl.abs(derivative), _add_overlap(overlaps, logq, logp)
+            distances += tl.sum(_in_groups(tl.abs(derivative)), 1)
+            overlaps = _add_overlap(overlaps, logq, logp)
         if UNTEMPERED:
             untempered = tl.exp2(_logps(z, untempered_row, counted))
-            exponentials += untempered
+            exponentials += tl.sum(_in_groups(untempered), 1)
         if coefficients is not None:
             gradient = _weighted(on.divergence, derivative) - on_q * q
             if ACCEPTANCE:
