@@ -126,6 +126,17 @@ def test_the_distillation_example_takes_a_step(tmp_path, monkeypatch, capsys):
     assert history[1] < history[0] and "Held-out divergence" in capsys.readouterr().out
 
 
+def test_the_draft_examples_acceptance_rises(tmp_path, monkeypatch):
+    from docs.examples import draft
+
+    from .integrations.models import tiny
+
+    tiny("gpt2").save_pretrained(tmp_path)
+    monkeypatch.setattr(draft, "MODEL", str(tmp_path))
+    history = draft.train(steps=10)
+    assert history[10] > history[0] + 0.02
+
+
 @pytest.mark.parametrize("ranks", [None, 2], ids=["one process", "FSDP2"])
 def test_the_recipe_takes_two_steps(ranks, tmp_path, capfd):
     from docs.examples import recipe
