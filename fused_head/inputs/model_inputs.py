@@ -94,16 +94,15 @@ def find_padding(segment_ids: Tensor, live: Tensor, tokens: Tensor, count: int) 
 
 def find_starts(inputs: Inputs) -> Tensor | None:
     """(B, T) flags of the tokens that start a sequence, on the CPU. None if each row is one sequence."""
-    labels, _ = read_labels(inputs)
     has_tokens = inputs.get("input_ids") is not None or inputs.get("inputs_embeds") is not None
-    shape = read_tokens(inputs).shape[:2] if has_tokens else labels.shape
+    shape = read_tokens(inputs).shape[:2] if has_tokens else read_labels(inputs)[0].shape
     marks = {name: read(inputs[name].cpu(), shape) for name, read in _READERS.items() if inputs.get(name) is not None}
     live = padding_mask(inputs, shape)
     masks = block_masks(inputs)
     if masks:
         blocks_by_mask, live_by_mask = zip(*(_from_mask(mask, shape) for mask in masks), strict=True)
         blocks, live = torch.stack(blocks_by_mask).all(0), torch.stack(live_by_mask).all(0)
-        if not marks and _only_padding(blocks, labels):
+        if not marks and _only_padding(blocks, read_labels(inputs)[0]):
             return None
         marks["attention_mask"] = blocks
     positions = inputs.get("position_ids")

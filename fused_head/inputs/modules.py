@@ -1,5 +1,6 @@
 """What users pass as `head`, read as a `Head`. A module's forward is never called, so it must be one that we know."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..engine import Head, LowRankHead
 HeadLike = Tensor | nn.Module | Head
 # `attach` sets this attribute on the head of a model that changes its logits afterwards. It says how, in words.
 LOGIT_CHANGE = "_fused_head_logit_change"
+LORA, TRAINABLE_TOKENS = "peft.tuners.lora.layer.Linear", "peft.tuners.trainable_tokens.layer.TrainableTokensLayer"
 
 
 def as_head(head: HeadLike) -> Head:
@@ -30,28 +32,18 @@ def as_head(head: HeadLike) -> Head:
     return linear_map
 
 
-def read_module(module: Any, trust_forward: bool = False) -> Head:
-    """The head that the forward of `module`'s class computes, whatever hooks it has.
-
-    With `trust_forward`, a subclass of `nn.Linear` may have a forward of its own, which the caller has to check.
-    """
+def read_module(module: Any) -> Head:
+    """The head that the forward of `module`'s class computes, whatever hooks it has."""
     kind = _kind(module)
-    if kind == "peft.tuners.lora.layer.Linear":
+    if kind == LORA:
         return _lora(module)
-    if kind == "peft.tuners.trainable_tokens.layer.TrainableTokensLayer":
+    if kind == TRAINABLE_TOKENS:
         return _trainable_tokens(module)
-    if (inner := inside_peft_wrapper(module)) is not None:
+    if (inner := _inside_peft_wrapper(module)) is not None:
         _check_unhooked(inner)
         return read_module(inner)
-    if hasattr(module, "qweight") or "bitsandbytes" in kind or ".quantized." in kind:
-        raise _quantised(kind)
-    _check_unquantised(getattr(module, "weight", None))
-    if kind.startswith("peft.tuners."):
-        raise TypeError(
-            f"head has a peft adapter other than plain LoRA ({kind}), which would be bypassed; leave the head out of "
-            "target_modules, list it in modules_to_save, or merge the adapter."
-        )
-    if not isinstance(module, nn.Linear) or not (trust_forward or type(module).forward is nn.Linear.forward):
+    check_fusable(module)
+    if not isinstance(module, nn.Linear) or type(module).forward is not nn.Linear.forward:
         raise TypeError(
             f"head is a {type(module).__name__}, whose forward would be bypassed; it must be a weight, an nn.Linear "
             "(with or without peft's LoRA) or a Head."
@@ -59,7 +51,25 @@ def read_module(module: Any, trust_forward: bool = False) -> Head:
     return Head(module.weight, bias=module.bias)
 
 
-def inside_peft_wrapper(module: Any) -> nn.Module | None:
+def check_fusable(module: Any) -> None:
+    """Refuse a head that is quantised, or has an adapter that the engine cannot take."""
+    kind = _kind(module)
+    if hasattr(module, "qweight") or "bitsandbytes" in kind or ".quantized." in kind:
+        raise _quantised(kind)
+    _check_unquantised(getattr(module, "weight", None))
+    if kind.startswith("peft.tuners.") and kind not in (LORA, TRAINABLE_TOKENS):
+        raise TypeError(
+            f"head has a peft adapter other than plain LoRA ({kind}), which would be bypassed; leave the head out of "
+            "target_modules, list it in modules_to_save, or merge the adapter."
+        )
+
+
+def is_lora(module: Any) -> bool:
+    """Whether it is peft's LoRA layer, with no forward of its own."""
+    return _kind(module) == LORA and not _has_own_forward(module)
+
+
+def _inside_peft_wrapper(module: Any) -> nn.Module | None:
     """The module that runs, if `module` is peft's wrapper for `modules_to_save` or `trainable_token_indices`."""
     if _kind(module) == "peft.utils.other.TrainableTokensWrapper":
         return module.token_adapter
@@ -76,6 +86,11 @@ def has_backward_hooks(module: nn.Module) -> bool:
 
 def is_zero3(parameter: Any) -> bool:
     return hasattr(parameter, "ds_id")
+
+
+def is_freed_after_forward(module: nn.Module) -> bool:
+    """Whether FSDP, of either version, or ZeRO-3 holds its parameters."""
+    return hasattr(module, "_is_fsdp_managed_module") or any(is_zero3(weight) for weight in module.parameters())
 
 
 def _kind(value: Any) -> str:
@@ -116,17 +131,22 @@ def _check_unhooked(module: nn.Module) -> None:
 
 
 def _has_forward_hooks(module: nn.Module) -> bool:
-    replaced = "forward" in vars(module) and not _only_moves_its_input(module)
-    return bool(module._forward_hooks or module._forward_pre_hooks or replaced)
+    return bool(module._forward_hooks or module._forward_pre_hooks) or _has_own_forward(module)
 
 
-def _only_moves_its_input(module: Any) -> bool:
-    """Whether the module's forward is that of `device_map`, for a weight that stays on its device."""
-    hook = getattr(module, "_hf_hook", None)
-    if _kind(hook) != "accelerate.hooks.AlignDevicesHook" or module._hf_hook.offload:
+def _has_own_forward(module: Any) -> bool:
+    """Neither ours counts, nor that of `device_map` for a weight that stays on its device."""
+    if (forward := _without_ours(module.__dict__.get("forward"))) is None:
         return False
-    outer, inner = getattr(module.forward, "func", None), getattr(module._old_forward, "__func__", None)
-    return getattr(outer, "__module__", None) == "accelerate.hooks" and inner is type(module).forward
+    if _kind(getattr(module, "_hf_hook", None)) != "accelerate.hooks.AlignDevicesHook" or module._hf_hook.offload:
+        return True
+    is_accelerates = getattr(getattr(forward, "func", None), "__module__", None) == "accelerate.hooks"
+    inner = _without_ours(module._old_forward)
+    return not (is_accelerates and (inner is None or getattr(inner, "__func__", None) is type(module).forward))
+
+
+def _without_ours(forward: Any) -> Any:
+    return forward.replaced if _kind(forward) == "fused_head.lazy.heads.LazyForward" else forward
 
 
 def _adapter_layer(module: nn.Module) -> Head:
@@ -202,4 +222,14 @@ def _down(module: Any, names: list[str], hidden: Tensor) -> Tensor:
     for name in names:
         down, dropout = module.lora_A[name], module.lora_dropout[name]
         parts.append(down(dropout(hidden.to(down.weight.dtype))) * module.scaling[name])
-    return torch.cat(parts, dim=1)
+    return torch.cat(parts, dim=-1)
+
+
+def fixed_down(module: Any) -> Callable[[Tensor], Tensor]:
+    """The `down` of a LoRA layer's head, on copies of its parameters, which FSDP may then free."""
+    parts = []
+    for name in _active_adapters(module, module.lora_A):
+        layer = module.lora_A[name]
+        identity = torch.eye(layer.in_features, dtype=layer.weight.dtype, device=layer.weight.device)
+        parts.append((module.lora_dropout[name], layer(identity) * module.scaling[name]))
+    return lambda hidden: torch.cat([dropout(hidden.to(matrix.dtype)) @ matrix for dropout, matrix in parts], dim=-1)

@@ -1,6 +1,7 @@
 """Whether a call may wait for the device."""
 
 import threading
+from typing import Any
 
 import torch
 from torch._dynamo.comptime import ComptimeContext, comptime
@@ -19,9 +20,13 @@ def has_fixed_shapes(like: object) -> bool:
     return isinstance(like, torch.Tensor) and like.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
+def tracer_of(context: ComptimeContext) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+
 def _note_graph_breaks(context: ComptimeContext) -> None:
     """Dynamo has no public way to ask this, and drops what a `comptime` function returns."""
-    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    tracer = tracer_of(context)
     _tracing.forbids_graph_breaks = bool(tracer.output.root_tx.one_graph or tracer.error_on_graph_break)
 
 

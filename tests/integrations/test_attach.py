@@ -161,7 +161,7 @@ def test_the_manual_s_aux_loss_gives_the_model_s_own_loss():
 
 def test_an_encoder_decoder_model_is_named():
     config = transformers.T5Config(vocab_size=50, d_model=16, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
-    with pytest.raises(TypeError, match=r"is an encoder-decoder model.*Call the loss yourself"):
+    with pytest.raises(TypeError, match=r"is an encoder-decoder model.*use accelerate_model"):
         attach(transformers.T5ForConditionalGeneration(config))
 
 
@@ -205,7 +205,7 @@ def test_a_model_that_cannot_run_yet_is_verified_by_its_first_call(masked):
         after_head(lambda logits: logits.index_fill(-1, torch.tensor([7]), -1e30))(model)
     with model.model.layers[0].register_forward_pre_hook(flash_attention):
         attach(model)
-    with pytest.raises(ValueError, match="masking tokens") if masked else nullcontext():
+    with pytest.raises(ValueError, match="it applies index_fill") if masked else nullcontext():
         check(model)
 
 
@@ -267,29 +267,33 @@ def after_head(change):
     return spoil
 
 
-def doubled_forward(model):
-    model.lm_head.forward = lambda hidden: 2 * hidden @ model.lm_head.weight.T
+def squashed_forward(model):
+    model.lm_head.forward = lambda hidden: (hidden @ model.lm_head.weight.T).sigmoid()
+
+
+def einsum_forward(model):
+    model.lm_head.forward = lambda hidden: torch.einsum("bth,vh->btv", hidden, model.lm_head.weight)
 
 
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
-        (after_head(lambda logits: logits[..., 11:]), "more than a scale and a soft cap"),
-        (after_head(lambda logits: logits.repeat(1, 1, 2)), "turns the head's output"),
-        (after_head(lambda logits: logits.index_fill(-1, torch.tensor([7]), -1e30)), "masking tokens"),
-        (after_head(lambda logits: logits.clamp(-30, 30)), "more than a scale and a soft cap"),
-        (lambda model: setattr(model, "lm_head", nn.Sequential(nn.Tanh(), model.lm_head)), "Sequential"),
-        (doubled_forward, "not the linear map"),
+        (after_head(lambda logits: logits[..., 11:]), "it applies getitem"),
+        (after_head(lambda logits: logits.repeat(1, 1, 2)), "it applies repeat"),
+        (after_head(lambda logits: logits.index_fill(-1, torch.tensor([7]), -1e30)), "it applies index_fill"),
+        (after_head(lambda logits: logits.clamp(-30, 30)), "it applies clamp"),
+        (after_head(lambda logits: logits.__setitem__((0, 5), 0.0) or logits), "it applies setitem"),
+        (after_head(lambda logits: logits.register_hook(lambda grad: 2 * grad) and logits), "a backward hook"),
+        (squashed_forward, "it applies sigmoid"),
+        (einsum_forward, "no linear map"),
     ],
-    ids=["sliced in front", "widened", "masked", "clamped", "no Linear", "another forward"],
+    ids=["sliced in front", "widened", "masked", "clamped", "some positions", "a hook", "another forward", "einsum"],
 )
 def test_what_cannot_be_reproduced_is_refused(spoil, reason):
     model = tiny().train()
     spoil(model)
-    before = set(vars(model)), set(vars(model.lm_head))
     with pytest.raises(ValueError, match=f"cannot reproduce the logits of LlamaForCausalLM: .*{reason}"):
-        attach(model)
-    assert (set(vars(model)), set(vars(model.lm_head))) == before and model.training
+        attach(model)(**batch(), head_fn=token_stats)
 
 
 def test_bad_calls_leave_the_model_whole():
@@ -301,6 +305,3 @@ def test_bad_calls_leave_the_model_whole():
     with pytest.raises(ValueError, match="leave out logits_to_keep"):
         model(**inputs, logits_to_keep=3, head_fn=token_stats)
     check(model)
-    doubled_forward(model)
-    with pytest.raises(ValueError, match="not the linear map"):
-        model(**inputs, head_fn=token_stats)

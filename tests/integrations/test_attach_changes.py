@@ -41,8 +41,17 @@ def nearly_linear(model):
         lambda model: model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].tanh()),
         lambda model: setattr(model.lm_head, "forward", lambda hidden: hidden @ model.lm_head.weight.T),
         lambda model: model.set_output_embeddings(nn.Linear(32, 120)),
+        lambda model: setattr(model, "lm_head", nn.Sequential(nn.Tanh(), model.lm_head)),
+        after_head(lambda logits: logits * 2),
+        after_head(lambda logits: logits.mul_(2)),
+        lambda model: setattr(model.config, "logits_scaling", 5.0),
+        after_head(lambda logits: logits[..., :90]),
+        after_head(lambda logits: logits + torch.eye(101)[7]),
+        zero_bias,
+        zero_adapter,
+        nearly_linear,
     ],
-    ids=["a hook that only looks", "a pre-hook", "a linear forward", "a new head"],
+    ids=lambda _: "",
 )
 def test_a_later_change_is_honoured(change):
     model = used()
@@ -50,39 +59,17 @@ def test_a_later_change_is_honoured(change):
     check(model)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        after_head(lambda logits: logits * 2),
-        after_head(lambda logits: logits.mul_(2)),
-        lambda model: setattr(model.config, "logits_scaling", 5.0),
-        after_head(lambda logits: logits[..., :90]),
-    ],
-    ids=["a hook", "a hook in place", "the config", "dropped padding"],
-)
-def test_a_new_scale_is_honoured_after_attach(change):
-    model = used()
-    change(model)
-    with pytest.raises(ValueError, match=r"call attach\(model\) again"):
-        model(**batch(), head_fn=token_stats)
-    check(attach(model))
+def test_a_hook_sees_the_batch_s_logits():
+    model, seen = used(), []
+    model.lm_head.register_forward_hook(lambda *arguments: seen.append(arguments[-1].amax(-1).detach()))
+    check(model)
+    assert seen[0].shape == (3, 9) and torch.equal(*seen)
 
 
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        (after_head(lambda logits: logits + torch.eye(101)[7]), "more than a scale"),
-        (zero_bias, "trained parameter after its head"),
-        (zero_adapter, "not the linear map"),
-        (nearly_linear, "not the linear map"),
-        (lambda model: model.lm_head.register_full_backward_pre_hook(lambda *_: None), "backward hook"),
-    ],
-    ids=["a shift", "a trained bias at 0", "a trained adapter at 0", "nearly linear", "a backward hook"],
-)
-def test_a_later_change_is_refused(change, reason):
+def test_a_backward_hook_on_the_head_is_refused():
     model = used()
-    change(model)
-    with pytest.raises(ValueError, match=reason):
+    model.lm_head.register_full_backward_pre_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="backward hook"):
         model(**batch(), head_fn=token_stats)
 
 
@@ -92,15 +79,14 @@ def test_a_later_change_is_refused(change, reason):
         lambda head, hidden: 30 * (hidden @ head.weight.T / 30).tanh(),
         lambda head, hidden: hidden @ head.weight.detach().T,
         lambda head, hidden: hidden.detach() @ head.weight.T,
-        lambda head, hidden: nn.functional.dropout(hidden, 0.5, head.training) @ head.weight.T,
+        lambda head, hidden: nn.functional.linear(hidden, nn.functional.normalize(head.weight)),
     ],
-    ids=["a cap", "a detached weight", "a detached input", "dropout"],
+    ids=["a cap", "a detached weight", "a detached input", "unit rows"],
 )
-def test_a_subclass_that_is_not_linear_is_refused(forward):
+def test_a_subclass_runs_its_own_forward(forward):
     model = used()
     model.lm_head = type("Subclass", (nn.Linear,), {"forward": forward})(32, 101, bias=False)
-    with pytest.raises(ValueError, match="not the linear map"):
-        model.bfloat16().train()(**batch(), head_fn=token_stats)
+    check(model)
 
 
 def score_bare(model, head=None):
@@ -139,13 +125,10 @@ def resized(model):
 
 
 @pytest.mark.parametrize("then", [lambda model: model, copy.deepcopy, with_lora, resized])
-@pytest.mark.parametrize("probed", [True, False])
+@pytest.mark.parametrize("called", [True, False])
 @pytest.mark.parametrize(("family", "setting"), [("granite", "logits?_scal"), ("gemma2", "softcap")])
-def test_the_bare_head_of_a_model_with_a_scale_or_a_cap_is_refused(family, setting, probed, then, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.distributed, "is_initialized", lambda: not probed)
-        model = attach(tiny(family))
-    model = then(model)
+def test_the_bare_head_of_a_model_with_a_scale_or_a_cap_is_refused(family, setting, called, then):
+    model = then(used(family) if called else attach(tiny(family)))
     with pytest.raises(
         ValueError, match=rf"changes its logits after the head \(.*{setting}.*Call the model with head_fn"
     ):
@@ -160,11 +143,10 @@ def test_a_head_that_is_the_whole_map_may_be_passed():
     torch.testing.assert_close(score_bare(scaled, head), dense_logps(scaled, **batch())[0].float())
 
 
-def test_a_patch_of_the_class_is_refused(monkeypatch):
+def test_a_patch_of_the_class_takes_effect(monkeypatch):
     model = used()
     monkeypatch.setattr(nn.Linear, "forward", lambda self, hidden: (hidden @ self.weight.T).tanh())
-    with pytest.raises(ValueError, match="not the linear map"):
-        model(**batch(), head_fn=token_stats)
+    check(model)
 
 
 @pytest.mark.parametrize("attach_first", [True, False])
@@ -225,7 +207,7 @@ def test_an_ia3_head_is_named():
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(tiny(), peft.IA3Config(target_modules=["lm_head"], feedforward_modules=[]))
     with pytest.raises(ValueError, match=r"other than plain LoRA \(peft.tuners.ia3.*out of target_modules"):
-        attach(model)
+        attach(model)(**batch(), head_fn=token_stats)
 
 
 def test_a_hook_inside_a_lora_head_is_refused():
@@ -239,20 +221,20 @@ def test_a_hook_inside_a_lora_head_is_refused():
 def test_an_int8_head_is_named():
     class Int8(nn.Linear):
         def forward(self, hidden):
-            return hidden @ self.weight.T.float()
+            return torch.einsum("bth,vh->btv", hidden, self.weight.float())
 
     model = tiny()
     model.lm_head = Int8(32, 101)
     model.lm_head.weight = nn.Parameter(torch.ones(101, 32, dtype=torch.int8), requires_grad=False)
     with pytest.raises(ValueError, match=r"quantised.*leave the head out"):
-        attach(model)
+        attach(model)(**batch(), head_fn=token_stats)
 
 
 def test_a_torchao_head_is_named():
     quantization, model = pytest.importorskip("torchao.quantization"), tiny()
     quantization.quantize_(model, quantization.Int8WeightOnlyConfig(), filter_fn=lambda _, name: name == "lm_head")
     with pytest.raises(ValueError, match=r"quantised \(torchao.*filter_fn"):
-        attach(model)
+        attach(model)(**batch(), head_fn=token_stats)
     for head in (model.lm_head, model.lm_head.weight, Head(model.lm_head.weight)):
         with pytest.raises(TypeError, match=r"quantised \(torchao.*filter_fn"):
             token_stats(torch.randn(2, 32), head, torch.tensor([1, 2]))

@@ -8,11 +8,8 @@ import torch
 from transformers import DynamicCache
 
 from fused_head import PolicyLoss, attach
-from fused_head.integrations.transformers import calling
 
 from .models import batch, dense_logps, gradient_error, gradients, tiny
-
-NEW_TORCH = pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13")
 
 
 def compiled(model):
@@ -26,7 +23,6 @@ def packed(cut):
     return dict(input_ids=ids, labels=ids, position_ids=positions)
 
 
-@NEW_TORCH
 @pytest.mark.parametrize(
     ("family", "batches"),
     [
@@ -49,14 +45,12 @@ def test_it_gives_the_uncompiled_result(family, batches):
         model.zero_grad()
 
 
-@NEW_TORCH
 def test_packed_sequences_that_would_see_each_other_give_nan():
     inputs, model = packed(3), compiled(attach(tiny(num_hidden_layers=1)))
     out, _ = model(**inputs, attention_mask=torch.ones_like(inputs["labels"]), head_fn=PolicyLoss("cross_entropy"))
     assert out.loss.isnan()
 
 
-@NEW_TORCH
 def test_padding_needs_no_advantage_and_a_cache_gives_nan():
     inputs, model = packed(6), attach(tiny("llama"))
     inputs["labels"] = inputs["labels"].masked_fill(torch.arange(9) >= 6, -100)
@@ -69,11 +63,10 @@ def test_padding_needs_no_advantage_and_a_cache_gives_nan():
     assert out.loss.isnan()
 
 
-@NEW_TORCH
 def test_a_backward_hook_on_the_head_is_named():
     model = attach(tiny())
     model.lm_head.register_full_backward_hook(lambda *_: None)
-    with pytest.raises(Exception, match="fused_head cannot run a head with a backward hook"):
+    with pytest.raises(Exception, match="its head has a backward hook"):
         compiled(model)(**batch(count=2), head_fn=PolicyLoss("cross_entropy"))
 
 
@@ -82,10 +75,3 @@ def test_another_way_to_pack_is_named():
         compiled(attach(tiny()))(
             **packed(3), cu_seq_lens_q=torch.tensor([0, 3, 9]), head_fn=PolicyLoss("cross_entropy")
         )
-
-
-def test_an_older_torch_is_named(monkeypatch):
-    if torch.__version__ >= "2.13":
-        monkeypatch.setattr(calling, "DYNAMO_SWAPS_FORWARD", False)
-    with pytest.raises(Exception, match=r"Upgrade to torch 2\.13"):
-        compiled(attach(tiny()))(**batch(count=2), head_fn=PolicyLoss("cross_entropy"))

@@ -1,6 +1,5 @@
 """Short runs of transformers' `Trainer`."""
 
-import torch
 import transformers
 
 from ..cases import DEVICE
@@ -19,23 +18,11 @@ def examples(count=16, unlabelled=()):
     return [{name: values[row] for name, values in rows.items()} for row in range(count)]
 
 
-def trainer_of(model, folder, data=None, keywords=None, **options):
+def trainer_of(model, folder, data=None, keywords=None, kind=transformers.Trainer, **options):
     """`options` go to its arguments, and `keywords` to its constructor."""
     args, data = transformers.TrainingArguments(str(folder), **DEFAULTS | options), data or examples()
-    return transformers.Trainer(model, args, train_dataset=data, eval_dataset=data[:4], **keywords or {})
+    return kind(model, args, train_dataset=data, eval_dataset=data[:4], **keywords or {})
 
 
 def losses_of(trainer):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-
-
-def record_positions(model):
-    """A list that gets the number of positions in each output of the head that has a gradient."""
-    positions = []
-
-    def record(_head, _inputs, logits):
-        if torch.is_grad_enabled():
-            positions.append(logits.shape[:-1].numel())
-
-    model.get_output_embeddings().register_forward_hook(record)
-    return positions

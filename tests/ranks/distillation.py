@@ -1,5 +1,7 @@
 """A student and a teacher that are both attached and sharded by FSDP."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -52,7 +54,7 @@ def check_distillation(unit, lora):
     # A recomputation reads both weights in the backward pass.
     with pytest.warns(match="recomputing"):
         check("whole", 2, lambda out: out.divergence.square().mean(), lambda divergence, _: divergence.square())
-    # A copy of a head that is being trained would take its gradient past FSDP.
+    # In the root unit, a head that is being trained is not copied.
     (hidden, head), _ = teacher(**mine, head_fn=lambda hidden, head, *_, **__: (hidden, head))
-    with pytest.raises(RuntimeError, match=r"freed|DTensor"):
+    with pytest.raises(RuntimeError, match=r"freed|DTensor") if unit == "root" else nullcontext():
         distil(student, dict(teacher_hidden=hidden, teacher_head=head), mine)

@@ -30,7 +30,7 @@ from fused_head.integrations.liger import LigerFusedLinearGRPOLoss
 from .. import dense, test_looped, test_own_metrics, test_step
 from ..cases import dense_loss, dense_stats, make_case, our_loss, probe_loss, relative_error, results
 from ..integrations.models import batch, dense_logps, gradient_error, gradients, tiny
-from . import ulysses
+from . import lazy, ulysses
 from .distillation import fsdp2_distillation
 from .slices import check_slices
 
@@ -106,6 +106,11 @@ def fsdp2(unit):
 
 
 scenario(dict(unit="root"), dict(unit="own"))(fsdp2_distillation)
+scenario(dict(find_unused_parameters=False), dict(find_unused_parameters=True))(lazy.lazy_ddp)
+scenario(*(dict(unit=unit) for unit in ("root", "own", "with the norm", "tied")))(lazy.lazy_fsdp2)
+scenario(dict(unit="own", lora=True))(lazy.lazy_fsdp2)
+scenario()(lazy.lazy_fsdp1)
+scenario(*(dict(output=output) for output in ("gathered", "DTensor", "slice")))(lazy.lazy_tensor_parallel)
 
 
 def check_sharded(alone, wrapped, whole_gradients):
@@ -221,14 +226,15 @@ def transformers_tp_plan(tied):
     with torch.no_grad():
         torch.testing.assert_close(model(**batch(), head_fn=token_stats)[0].logps, logps.float())
     parallel_forward = model.lm_head.forward
-    model.lm_head.forward = lambda hidden: 2 * parallel_forward(hidden)
-    with pytest.raises(ValueError, match="not the linear map"):
+    model.lm_head.forward = lambda hidden: parallel_forward(hidden).relu()
+    with pytest.raises(ValueError, match="it applies relu"):
         model(**batch(), head_fn=token_stats)
 
 
 # Both reach into transformers, whose tensor parallelism and loading of FlashAttention were different before.
 if Version(transformers.__version__) >= Version("5.27"):
     scenario(dict(tied=False), dict(tied=True))(transformers_tp_plan)
+    scenario()(lazy.lazy_tp_plan)
     scenario()(ulysses.ulysses_stand_in)
 
 

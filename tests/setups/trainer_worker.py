@@ -16,7 +16,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from fused_head import accelerate_model
 
 from ..integrations.models import gradient_error, tiny
-from ..integrations.trainer_runs import SEVERAL_CHUNKS, examples, losses_of, record_positions, trainer_of
+from ..integrations.trainer_runs import SEVERAL_CHUNKS, examples, losses_of, trainer_of
+from ..lazy_cases import formations
 from .trl_worker import RANKS, SETUPS
 
 WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDP", "zero3": "DeepSpeedEngine"}
@@ -26,6 +27,7 @@ CASES = {
     "own-counts": ("phi", False, dict(average_tokens_across_devices=False)),
     "experts": ("mixtral", False, {}),
     "lora": ("llama", True, {}),
+    "loss outside": ("granite", False, dict(label_smoothing_factor=0.1)),
 }
 
 
@@ -37,7 +39,7 @@ def model_of(case):
 
 
 def train(model, setup, options, folder):
-    """This rank's gradients as the optimiser gets them, the losses, and the positions that the head returned."""
+    """This rank's gradients as the optimiser gets them, the losses, and why any logits were formed."""
     found = []
 
     def record(optimizer, *_):
@@ -45,12 +47,12 @@ def train(model, setup, options, folder):
         shards = [grad.to_local() if isinstance(grad, DTensor) else grad for grad in grads if grad is not None]
         found.append({place: shard.clone() for place, shard in enumerate(shards)})
 
-    positions = record_positions(model)
     trainer = trainer_of(model, folder, use_cpu=setup == "ddp", **options | SETUPS[setup])
-    with register_optimizer_step_pre_hook(record):
+    with register_optimizer_step_pre_hook(record), formations() as formed:
         trainer.train()
+        evaluated = trainer.evaluate()["eval_loss"]
     assert type(trainer.model_wrapped).__name__.startswith(WRAPPERS[setup])
-    return found, [*losses_of(trainer), trainer.evaluate()["eval_loss"]], positions
+    return found, [*losses_of(trainer), evaluated], formed
 
 
 def run(rank, setup, case, folder):
@@ -66,13 +68,12 @@ def run(rank, setup, case, folder):
     # Once a trainer has set up ZeRO-3, a new model would get other weights.
     stock, ours = model_of(case), accelerate_model(model_of(case), engine_options=SEVERAL_CHUNKS)
     expected, stock_losses, _ = train(stock, setup, CASES[case][2], folder)
-    found, losses, positions = train(ours, setup, CASES[case][2], folder)
+    found, losses, formed = train(ours, setup, CASES[case][2], folder)
     errors = [gradient_error(*pair) for pair in zip(found, expected, strict=True)]
     print(f"{setup} {case}, rank {rank}: the worst gradient error is {max(errors):.1e}")
     assert len(errors) >= 2 and max(errors) < 1e-5
     assert losses == pytest.approx(stock_losses, rel=1e-5)
-    # In each micro-batch the head returned only its known logits.
-    assert positions == [4] * 4
+    assert not formed
     dist.destroy_process_group()
 
 

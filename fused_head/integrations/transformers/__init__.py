@@ -1,6 +1,5 @@
 """`attach`, `accelerate_model` and `detach`. They use a model's own forward, and need no import of transformers."""
 
-from .acceleration import accelerate_model
-from .attachment import attach, detach
+from .wrapping import accelerate_model, attach, detach
 
 __all__ = ["accelerate_model", "attach", "detach"]

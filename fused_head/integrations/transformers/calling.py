@@ -1,8 +1,6 @@
 """One call of a model with `head_fn`."""
 
-import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -22,27 +20,12 @@ from ...inputs.model_inputs import (
     segments_of,
     shifted,
 )
-from ...inputs.modules import LOGIT_CHANGE, has_backward_hooks, read_module
+from ...inputs.modules import check_fusable, has_backward_hooks, is_freed_after_forward, is_zero3
+from ...lazy import ModelCall, run_on_logits
 from ...utils.checks import check_tensor
 from ...utils.tracing import has_fixed_shapes, untraceable
-from .interception import HeadCall, find_transform, is_patched
-from .logits import Transform, Unreproducible, known_logits, logit_settings
-from .packing import Inputs, attention_of, find_leak, has_cache, kept_apart, under_ulysses
-
-# Earlier releases of Dynamo cannot replace a module's forward and put it back.
-DYNAMO_SWAPS_FORWARD = torch.__version__ >= "2.13"
-
-
-@dataclass
-class ProbeResults:
-    """What the probes have shown. When one runs depends on no tensor's values, so that sharded ranks stay in step."""
-
-    transform: Transform | None = None
-    # What `attach` found, if the model could run then. The model may still change until the first call.
-    early_transform: Transform | None = None
-    leaks: dict[tuple[Any, ...], str | None] = field(default_factory=dict)
-    # The forms of call in which the model's own loss is that of `accelerate_model`.
-    losses: set[tuple[Any, ...]] = field(default_factory=set)
+from .attachment import ATTRIBUTE, Inputs, by_name, calling, head_of, label
+from .packing import attention_of, has_cache, leak_when_traced, under_ulysses, with_sequences_apart
 
 
 class Watched:
@@ -64,6 +47,7 @@ class Targets:
         self.labels, self.needs_shift = read_labels(inputs)
         self.tokens = read_tokens(inputs)
         self.starts: Tensor | None = None
+        self.is_bad: Tensor | None = None  # in a graph, whether the batch would have been refused
         # What the caller has bound, and our own keywords would override.
         self.bound = head_fn.keywords if isinstance(head_fn, partial) else {}
 
@@ -82,6 +66,8 @@ class Targets:
             )
         token_ids, starts = shifted(self.labels.to(hidden.device), self.starts, self.needs_shift)
         hidden = hidden[:, :-1] if self.needs_shift else hidden
+        if self.is_bad is not None:
+            hidden = hidden + torch.where(self.is_bad, torch.nan, 0.0).to(hidden)
         live = token_ids != IGNORED_ID
         return head_fn(hidden, head, token_ids, mask=self._mask(live), **self._boundaries(starts, live))
 
@@ -130,7 +116,9 @@ class Targets:
 
     def _per_sequence(self) -> list[tuple[str, int]]:
         """The name and the length of each bound tensor that may hold a value for each sequence."""
-        given = [(name, self.bound.get(name)) for name in ("advantages", "rollout_weights", "temperature")]
+        given = [
+            (name, self.bound.get(name)) for name in ("advantages", "rollout_weights", "token_weights", "temperature")
+        ]
         if isinstance(extras := self.bound.get("extras"), Mapping):
             given += [(f'extras["{name}"]', values) for name, values in extras.items()]
         positions = self.labels[:, int(self.needs_shift) :].numel()
@@ -138,79 +126,101 @@ class Targets:
         return [(name, len(values)) for name, values in vectors if len(values) == values.numel() < positions]
 
 
-def run_head_fn(
-    model: Any, forward: Callable[..., Any], probes: ProbeResults, /, *args: Any, head_fn: Any, **kwargs: Any
-) -> tuple[Any, Any]:
+def call_with_head_fn(model: Any, /, *args: Any, head_fn: Any, **kwargs: Any) -> tuple[Any, Any]:
     function = head_fn.function if isinstance(head_fn, Watched) else head_fn
     if not callable(function):
         raise TypeError("head_fn must be a function, such as token_stats or partial(loss_fn, advantages=advantages).")
     inputs = by_name(model, args, kwargs)
     targets = Targets(inputs, function)
     inputs = {name: value for name, value in inputs.items() if name not in ("labels", "shift_labels")}
-    if has_fixed_shapes(targets.labels):
-        result, output = _run_traced(model, inputs, targets, head_fn)
-    else:
-        inputs, transform = _prepared(model, forward, probes, inputs, targets)
-
-        def work(hidden: Tensor, head: Head) -> Any:
-            return targets.score(head_fn, hidden, transform.onto(head))
-
-        call = HeadCall(model, work).run(forward, **inputs)
-        _check_logits(call, transform)
-        result, output = call.result, call.output
+    inputs = (_prepared_when_traced if has_fixed_shapes(targets.labels) else _prepared)(model, inputs, targets)
+    result, output = call_head(model, inputs, partial(targets.score, head_fn))
     if isinstance(head_fn, Watched):
         head_fn.result = result
     rest = {name: value for name, value in output.items() if name != "logits"}
-    return result, type(output)(**rest) if returns_dict(model, inputs) else tuple(rest.values())
+    returns_dict = model.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
+    return result, type(output)(**rest) if returns_dict else tuple(rest.values())
 
 
-def returns_dict(model: Any, inputs: Inputs) -> bool:
-    return model.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
+def call_head(model: Any, inputs: Inputs, work: Callable[[Tensor, Head], Any]) -> tuple[Any, Any]:
+    """`work(hidden, head)`, for the hidden states and the head that give the model's logits, and the model's output."""
+    attachment, is_traced = vars(model)[ATTRIBUTE], has_fixed_shapes(None)
+    if any(has_backward_hooks(module) for module in head_of(model).modules()):
+        raise _refusal(model, "its head has a backward hook, and no gradient of the logits is formed", "Remove it")
+    call = ModelCall(is_for_head_fn=True, frees_weight=not is_traced and _frees_weight_early(model))
+    with calling(model, call):
+        output = attachment.forward(**inputs | {"return_dict": True})
+    result, record = (run_on_logits if is_traced else _run_outside_the_graph)(output["logits"], work)
+    if record is None:
+        raise _why_not(model, call)
+    if not is_traced:
+        _note_logit_change(model, record)
+    return result, output
 
 
-def by_name(model: Any, args: tuple[Any, ...], kwargs: Inputs) -> Inputs:
-    names = _parameters(model) if args else ()
-    return dict(**dict(zip(names[: len(args)], args, strict=True)), **kwargs)
-
-
-@torch.compiler.assume_constant_result
-def _parameters(model: Any) -> tuple[str, ...]:
-    return tuple(inspect.signature(type(model).forward).parameters)[1:]
+_run_outside_the_graph = torch.compiler.disable(run_on_logits)
 
 
 @torch.compiler.disable
-def _prepared(
-    model: Any, forward: Callable[..., Any], probes: ProbeResults, inputs: Inputs, targets: Targets
-) -> tuple[Inputs, Transform]:
-    """The arguments in a form that keeps packed sequences apart, and the model's scale and cap."""
-    rows, length = targets.tokens.shape[:2]
-    device, marked = targets.tokens.device, inputs | targets.input_bounds()
-    # Ulysses may be set to a fixed length, so its probes have the call's own.
-    probe_length = length if under_ulysses(model.config) else None
-    if probes.transform is None:
-        probes.transform = find_transform(model, forward, rows, device, probe_length or 4)
-        label_head(model, probes)
-    if not (form := packing_form(marked)):
-        return inputs, probes.transform
-    form += (attention_of(model.config),)
-    if form not in probes.leaks:
-        probes.leaks[form] = find_leak(model, forward, rows, device, marked, probe_length)
+def _frees_weight_early(model: Any) -> bool:
+    """Whether the head's weight is freed before the model's own forward ends."""
+    head = head_of(model)
+    if not any(map(is_freed_after_forward, head.modules())):
+        return False
+    units = [module for module in model.modules() if _is_fsdp_unit(module) and module is not model]
+    inside = set(head.modules())
+    return any(map(is_zero3, head.parameters())) or any(inside.intersection(unit.modules()) for unit in units)
+
+
+def _is_fsdp_unit(module: Any) -> bool:
+    return hasattr(type(module), "unshard") or "_fsdp_wrapped_module" in module._modules
+
+
+def _why_not(model: Any, call: ModelCall) -> ValueError:
+    if not call.head_calls:
+        return _refusal(
+            model, "its forward does not call get_output_embeddings()", "Undo any patch that goes round the head"
+        )
+    try:
+        check_fusable(head_of(model))
+    except TypeError as error:
+        return ValueError(f"attach cannot reproduce the logits of {type(model).__name__}: {error}")
+    if not call.head_calls[-1].is_lazy:
+        return _refusal(model, "the forward of its head is no linear map", "Undo what has patched it")
+    reason = f"it applies {call.head_calls[-1].operation} to its head's output, beyond a scale, a soft cap and a bias"
+    return _refusal(model, reason, "Remove the hook, adapter or wrapper that does so")
+
+
+def _refusal(model: Any, reason: str, remedy: str) -> ValueError:
+    return ValueError(
+        f"attach cannot reproduce the logits of {type(model).__name__}: {reason}. {remedy}, or use accelerate_model, "
+        "and take the loss from the model's logits."
+    )
+
+
+@torch.compiler.disable
+def _note_logit_change(model: Any, record: Any) -> None:
+    attachment = vars(model)[ATTRIBUTE]
+    attachment.logit_change = ", ".join(f"{name}={value}" for name, value in record.changes().items())
+    label(head_of(model), attachment.logit_change)
+
+
+@torch.compiler.disable
+def _prepared(model: Any, inputs: Inputs, targets: Targets) -> Inputs:
+    """The arguments in a form that keeps packed sequences apart."""
+    marked = inputs | targets.input_bounds()
+    if not packing_form(marked):
+        return inputs
     targets.starts = find_starts(marked | {"labels": targets.labels})
-    if targets.starts is not None:
-        if probe_length and targets.bound.get("sequence_group") is not None and not targets.has_own_boundaries():
-            raise ValueError(
-                "Under Ulysses a rank sees only its own part of a packed row, and cannot number the sequences; bind "
-                "segment_ids, numbered alike on all ranks, beside sequence_group."
-            )
-        packed = kept_apart(inputs, targets.starts, device, model.config)
-        if probes.leaks[form] is not None:
-            raise ValueError(
-                f"{type(model).__name__} cannot keep these packed sequences apart: {probes.leaks[form]}. Give each "
-                "sequence a padded row of its own, or mark them as this family needs, with seq_idx or a 4-D mask."
-            )
-        _check_whole_row(marked, packed, targets)
-        inputs = packed
-    return inputs, probes.transform
+    lacks_numbers = targets.bound.get("sequence_group") is not None and not targets.has_own_boundaries()
+    if targets.starts is not None and lacks_numbers and under_ulysses(model.config):
+        raise ValueError(
+            "Under Ulysses a rank sees only its own part of a packed row, and cannot number the sequences; bind "
+            "segment_ids, numbered alike on all ranks, beside sequence_group."
+        )
+    packed = with_sequences_apart(model, vars(model)[ATTRIBUTE].forward, inputs, marked, targets.starts)
+    _check_whole_row(marked, packed, targets)
+    return packed
 
 
 def _check_whole_row(given: Inputs, packed: Inputs, targets: Targets) -> None:
@@ -227,97 +237,36 @@ def _check_whole_row(given: Inputs, packed: Inputs, targets: Targets) -> None:
         )
 
 
-def label_head(model: Any, probes: ProbeResults | None) -> None:
-    """Note on the head how the model changes its logits, so that the bare head is refused. None removes the note."""
-    head = model.get_output_embeddings()
-    for module in head.modules():
-        vars(module).pop(LOGIT_CHANGE, None)
-    if probes is None:
-        return
-    transform = probes.transform or probes.early_transform
-    if transform is None:
-        change = ", ".join(logit_settings(model.config))
-    else:
-        change = "" if transform == Transform() else str(transform)
-    if change:
-        vars(head)[LOGIT_CHANGE] = change
-
-
-@torch.compiler.disable
-def _check_logits(call: HeadCall, transform: Transform) -> None:
-    if not transform.explains(call.given, call.logits):
-        changed = Transform.fit(call.given, call.logits)
-        raise Unreproducible(
-            f"a hook or a setting has changed its {transform} to {changed} since the first call; call attach(model) "
-            "again"
-        )
-
-
-def _run_traced(model: Any, inputs: Inputs, targets: Targets, head_fn: Callable[..., Any]) -> tuple[Any, Any]:
-    """The result of `head_fn` and the model's output, under fullgraph=True or in a CUDA graph.
-
-    No value can be read there. What the usual call refuses by reading one makes every result NaN.
-    """
-    head, form = model.get_output_embeddings(), packing_form(inputs)
+def _prepared_when_traced(model: Any, inputs: Inputs, targets: Targets) -> Inputs:
+    """No value can be read under fullgraph=True or in a CUDA graph. What a read would refuse makes every result NaN."""
+    form = packing_form(inputs)
     if form not in ((), ("position_ids",)) or (targets.needs_shift and targets.bound.get("cu_seqlens") is not None):
         raise untraceable("a batch that is packed by more than 2-D position_ids", "Pass only those, or pad the batch")
-    if torch.compiler.is_dynamo_compiling() and not DYNAMO_SWAPS_FORWARD:
-        raise untraceable("an attached model with this torch", "Upgrade to torch 2.13, or compile without fullgraph")
-    scale, softcap, vocab_size, problem = _probed(model, bool(form))
-    if problem:
+    if problem := _untraceable_part(model, bool(form)):
         raise untraceable(problem)
-    if has_backward_hooks(head):
-        raise untraceable("a head with a backward hook", "Remove the hook")
-    bad: Any = False
-    if form:
-        inputs, targets.starts, bad = _packed(inputs, targets.labels)
-    seen = []
-
-    def record(hidden: Tensor) -> Tensor:
-        seen.append(hidden)
-        return known_logits(head.weight.shape[0], hidden)
-
-    head.__dict__["forward"] = record
-    try:
-        output = vars(model)["_fused_head"].forward(**inputs | {"return_dict": True})
-    finally:
-        head.__dict__.pop("forward")
-    (hidden,), transform = seen, Transform(scale, softcap, vocab_size)
-    bad = bad | ~transform.matches(known_logits(head.weight.shape[0], hidden), output["logits"]).all()
-    hidden = hidden + torch.where(bad, torch.nan, 0.0).to(hidden)
-    return targets.score(head_fn, hidden, transform.onto(read_module(head))), output
-
-
-def _packed(inputs: Inputs, labels: Tensor) -> tuple[Inputs, Tensor | None, Any]:
-    """With a padding mask or a cache, transformers lets packed sequences attend to each other, so there may be none."""
-    positions, mask = inputs["position_ids"].expand(labels.shape), inputs.get("attention_mask")
+    if not form:
+        return inputs
+    positions, mask = inputs["position_ids"].expand(targets.labels.shape), inputs.get("attention_mask")
+    live = torch.ones_like(positions, dtype=torch.bool) if mask is None else mask[:, -positions.shape[1] :].bool()
+    starts = restarts_of(positions, live, to_zero=False)
     if mask is not None or has_cache(inputs):
-        live = torch.ones_like(positions, dtype=torch.bool) if mask is None else mask[:, -labels.shape[1] :].bool()
-        return inputs, None, restarts_of(positions, live, to_zero=False).any()
-    starts = restarts_of(positions, torch.ones_like(positions, dtype=torch.bool), to_zero=False)
+        # transformers would then let packed sequences attend to each other, so there may be none.
+        targets.is_bad = starts.any()
+        return inputs
     starts[:, 0] = True
-    return inputs | {"use_cache": False}, starts, False
+    targets.starts = starts
+    return inputs | {"use_cache": False}
 
 
 @torch.compiler.assume_constant_result
-def _probed(model: Any, packed: bool) -> tuple[float, float | None, int | None, str]:
-    """The fields of the model's `Transform`, and what cannot be traced. Dynamo runs this once, on the real model."""
-    attachment, head = vars(model)["_fused_head"], model.get_output_embeddings()
-    probes, device = attachment.probes, model.get_input_embeddings().weight.device
-    attention = attention_of(model.config)
-    if "forward" in vars(head) or is_patched(head.forward):
-        return 1.0, None, None, "a head that is wrapped, offloaded or patched"
-    if any(hasattr(module, "unshard") or hasattr(module, "_fsdp_wrapped_module") for module in model.modules()):
-        return 1.0, None, None, "a model under FSDP"
+def _untraceable_part(model: Any, packed: bool) -> str:
+    """Dynamo runs this once, on the real model."""
+    if any(map(_is_fsdp_unit, model.modules())):
+        return "a model under FSDP"
     if under_ulysses(model.config):
-        return 1.0, None, None, "a model under Ulysses"
-    if packed and "flash" in attention:
-        return 1.0, None, None, "position_ids with FlashAttention, which needs their boundaries on the CPU,"
-    transform = probes.transform = probes.transform or find_transform(model, attachment.forward, 1, device)
-    form = ("position_ids", attention)
-    if packed and form not in probes.leaks:
-        like = {"position_ids": torch.zeros(1, 1, dtype=torch.long, device=device)}
-        probes.leaks[form] = find_leak(model, attachment.forward, 1, device, like)
-    if packed and probes.leaks[form] is not None:
-        return 1.0, None, None, "position_ids on this model, which cannot keep packed sequences apart,"
-    return transform.logit_scale, transform.softcap, transform.vocab_size, ""
+        return "a model under Ulysses"
+    if packed and "flash" in attention_of(model.config):
+        return "position_ids with FlashAttention, which needs their boundaries on the CPU,"
+    return "position_ids on this model, which cannot keep packed sequences apart," * (
+        packed and leak_when_traced(model)
+    )

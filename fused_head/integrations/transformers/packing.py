@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from ...inputs.model_inputs import block_masks, packing_form, padding_mask, positions_of, segments_of
-from .interception import probe
+from ...inputs.model_inputs import block_masks, packing_form, padding_mask, positions_of, read_tokens, segments_of
+from ...lazy import ModelCall
+from .attachment import ATTRIBUTE, Inputs, calling, head_of
 
-Inputs = dict[str, Any]
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 # A sequence that changes by less than this with its neighbours has only been rounded differently in float32.
 LEAST_LEAK = 1e-5
@@ -29,6 +30,40 @@ def under_ulysses(config: Any) -> bool:
     """Whether DeepSpeed's Ulysses has replaced the attention, so that a call has only this rank's part of each row."""
     functions = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
     return getattr(functions.get(attention_of(config)), "__module__", "").startswith("deepspeed.")
+
+
+def with_sequences_apart(
+    model: Any, forward: Callable[..., Any], inputs: Inputs, marked: Inputs, starts: Tensor | None
+) -> Inputs:
+    """`inputs`, in a form that keeps apart the sequences at `starts`. `marked` has whatever marks those."""
+    tokens, leaks = read_tokens(inputs), vars(model)[ATTRIBUTE].leaks
+    form = (*packing_form(marked), attention_of(model.config))
+    # The ranks of a sharded model must all try it, whether or not their own batch is packed.
+    if form not in leaks and (starts is not None or (dist.is_available() and dist.is_initialized())):
+        # Ulysses may be set to a fixed length, and a short row would switch BigBird's attention for good.
+        keeps_length = under_ulysses(model.config) or hasattr(model.base_model, "set_attention_type")
+        length = tokens.shape[1] if keeps_length else None
+        leaks[form] = find_leak(model, forward, len(tokens), tokens.device, marked, length)
+    if starts is None:
+        return inputs
+    packed = kept_apart(inputs, starts, tokens.device, model.config)
+    if leaks[form] is not None:
+        raise ValueError(
+            f"{type(model).__name__} cannot keep these packed sequences apart: {leaks[form]}. Give each sequence a "
+            "padded row of its own, or mark them as this family needs, with seq_idx or a 4-D mask."
+        )
+    return packed
+
+
+@torch.compiler.assume_constant_result
+def leak_when_traced(model: Any) -> bool:
+    """Whether the model mixes sequences that 2-D `position_ids` pack. Dynamo runs this once, on the real model."""
+    attachment, form = vars(model)[ATTRIBUTE], ("position_ids", attention_of(model.config))
+    if form not in attachment.leaks:
+        device = model.get_input_embeddings().weight.device
+        like = {"position_ids": torch.zeros(1, 1, dtype=torch.long, device=device)}
+        attachment.leaks[form] = find_leak(model, attachment.forward, 1, device, like)
+    return attachment.leaks[form] is not None
 
 
 def kept_apart(inputs: Inputs, starts: Tensor, device: torch.device, config: Any) -> Inputs:
@@ -91,7 +126,7 @@ def find_leak(
 
     def between(before: Tensor, after: Tensor) -> Tensor:
         ids = torch.cat([before[:side], middle[: length - 2 * side], after[:side]]).to(device).repeat(rows, 1)
-        return probe(model, forward, ids, **inputs).result[:, side : length - side]
+        return _input_of_head(model, forward, inputs | {"input_ids": ids})[:, side : length - side]
 
     def change(hidden: Tensor) -> float:
         return float(((hidden - first).float().norm(dim=-1) / first.float().norm(dim=-1)).max())
@@ -112,6 +147,25 @@ def find_leak(
     if change(swapped) > 4 * change(again) + rounding or change(replaced) > 4 * change(again) + loose:
         return "its attention mask, or a recurrent or convolutional layer, carries one sequence into the next"
     return None
+
+
+def _input_of_head(model: Any, forward: Callable[..., Any], inputs: Inputs) -> Tensor:
+    """From a forward pass that leaves no trace."""
+    seen, modes = [], {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with (
+            torch.no_grad(),
+            calling(model, ModelCall()),
+            head_of(model).register_forward_pre_hook(lambda _, args: seen.append(args[0])),
+        ):
+            forward(**inputs)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+        # Autocast would reuse the weights that it has cast here, which have no gradient.
+        torch.clear_autocast_cache()
+    return seen[0]
 
 
 def _probe_sequence_length(config: Any, like: Inputs) -> int:

@@ -24,7 +24,8 @@ def replace_divergence(trainer: Any, engine_options: Mapping[str, Any]) -> "Dive
         raise missing_hook("trl", f"{MODULE}.DistillationTrainer.{METHOD}")
     call = DivergenceCall(method.method if isinstance(method, DivergenceCall) else method, engine_options)
     theirs, ours = (list(inspect.signature(each).parameters) for each in (find_hook(MODULE, FUNCTION), call.divergence))
-    if theirs != ours:
+    # TRL 1.21 added the last one.
+    if theirs not in (ours, ours[:-1]):
         raise missing_hook("trl", f"{MODULE}.{FUNCTION}({', '.join(ours)})")
     find_hook("trl.trainer.utils", "maybe_gather_lm_head_ctx")
     divergence_loss(trainer.beta, engine_options, temperature=trainer.temperature)
@@ -61,6 +62,7 @@ class DivergenceCall:
         student_final_logit_softcapping: float | None = None,
         teacher_final_logit_softcapping: float | None = None,
         temperature: float = 1.0,
+        vocab_size: int | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The loss, the sum of the student's entropies, and the number of live tokens."""
         self.gave_gradient |= torch.is_grad_enabled()
@@ -69,7 +71,9 @@ class DivergenceCall:
         with torch.no_grad():
             weight, bias = _gathered(teacher_lm_head_weight, teacher_lm_head_bias, teacher_hidden_states.dtype)
         teacher = Head(weight, bias=bias, logit_scale=teacher_logit_scale, softcap=teacher_final_logit_softcapping)
-        loss_fn = divergence_loss(beta, self.engine_options, temperature=temperature, normalizer="sum")
+        loss_fn = divergence_loss(
+            beta, self.engine_options, temperature=temperature, normalizer="sum", vocab_size=vocab_size
+        )
         mask = completion_mask != 0
         # TRL passes no tokens, and the divergence is the same for any.
         ids = torch.zeros_like(mask, dtype=torch.long)

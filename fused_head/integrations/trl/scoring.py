@@ -13,7 +13,7 @@ from ... import Head, token_stats
 from ...utils.tracing import has_fixed_shapes, untraceable
 from ..frameworks import find_hook
 from ..losses import ExpectedLoss
-from ..transformers.attachment import call_with_head_fn
+from ..transformers.calling import call_with_head_fn
 
 FusedCausalLMOutput = find_hook("trl.trainer.utils", "FusedCausalLMOutput")
 # Rows in one matmul of a capped head's mean logit.

@@ -13,7 +13,8 @@ from ...engine import WarnOnce
 from ...options import checked_engine_options
 from ..frameworks import find_hook, missing_hook
 from ..losses import ExpectedLoss
-from ..transformers.attachment import ATTRIBUTE, attach, attachment_of, without_peft
+from ..transformers import attach
+from ..transformers.attachment import ATTRIBUTE, attachment_of, without_peft
 from .distillation import DivergenceCall, replace_divergence
 from .scoring import Expectation, FusedCall
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from ... import Head
 from ..frameworks import find_hook, missing_hook
 from ..megatron import output_processor
-from ..transformers.attachment import attach, attachment_of
-from ..transformers.interception import HeadCall, probing
-from ..transformers.logits import Transform
+from ..transformers import attach
+from ..transformers.attachment import attachment_of
+from ..transformers.calling import call_head
 from .scoring import MicroBatch, setting
 
 Outputs = dict[str, Tensor]
@@ -89,15 +89,7 @@ def _prepare_model_inputs(stock: Callable[..., Any], engine: Any, micro_batch: A
 
 def _call_model(model: Any, /, *, verl_head_fn: Callable[[Tensor, Head], Outputs], **inputs: Any) -> Outputs:
     """As a call with `head_fn`, but the inputs stay as they are: verl packs and splits them for its own attention."""
-    attachment = attachment_of(model)
-    if attachment.probes.transform is None:
-        # verl's patches of a vision-language model take no made-up batch, so the probe is the real one.
-        with probing(model):
-            probe = HeadCall(model, lambda hidden, head: None, thorough=True).run(attachment.forward, **inputs)
-        attachment.probes.transform = Transform.fit(probe.given, probe.logits)
-    transform = attachment.probes.transform
-    call = HeadCall(model, lambda hidden, head: verl_head_fn(hidden, transform.onto(head)))
-    return call.run(attachment.forward, **inputs).result
+    return call_head(model, inputs, verl_head_fn)[0]
 
 
 def _prepare_model_outputs(
@@ -146,8 +138,8 @@ def _megatron_forward(stock: Callable[..., Any], model: Any, input_ids: Any, *ar
     given = kwargs["logits_processor"].keywords
     tokens = MicroBatch(given["batch"], given["logits_processor_func"])
 
-    def score(call_head: Callable[..., Outputs], label: Tensor, counts: Tensor) -> Outputs:
-        if isinstance(call_head, Tensor):
+    def score(run_head: Callable[..., Outputs], label: Tensor, counts: Tensor) -> Outputs:
+        if isinstance(run_head, Tensor):
             raise RuntimeError(
                 "The model ignored output_processor, as under verl's patch for mtp_num_layers=0; set "
                 "use_fused_kernels=False."
@@ -156,7 +148,7 @@ def _megatron_forward(stock: Callable[..., Any], model: Any, input_ids: Any, *ar
         def head_fn(hidden: Tensor, head: Head, *_: Any, **__: Any) -> Outputs:
             return tokens.score(hidden, head, counts - 1)
 
-        return call_head(output_processor(partial(head_fn, sequence_group=None)), label)
+        return run_head(output_processor(partial(head_fn, sequence_group=None)), label)
 
     def defer(**call: Any) -> Callable[..., Outputs]:
         # `counts` already says where the sequences are.

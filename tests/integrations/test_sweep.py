@@ -1,0 +1,21 @@
+"""`accelerate_model` gives the stock loss and gradients on any model of transformers."""
+
+import pytest
+
+from .sweep import CLASSES, outcome
+
+# These do more to their logits than the engine can answer for, or make them without calling their head.
+ON_FULL_LOGITS = set()
+SAMPLE = set()
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in SAMPLE)) for name in CLASSES]
+)
+def test_model(name):
+    kind, reason = outcome(name)
+    if kind == "not built" and name not in SAMPLE:
+        pytest.skip("no tiny model of this class runs")
+    assert kind != "different", reason
+    if name in SAMPLE:
+        assert kind == ("right on full logits" if name in ON_FULL_LOGITS else "fused"), reason
