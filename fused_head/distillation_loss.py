@@ -134,8 +134,8 @@ class DistillationLoss(LossModule):
             sums = layout.sequences.weighted(torch.stack(list(means.values()))).sum(1)
             metrics = dict(zip(means, sums / inputs.denominators.tokens, strict=True))
         metrics["num_tokens"] = scalar(layout.sequences.num_tokens, sums)
-        divergence, logps = layout.unflatten(tokens.divergence), layout.unflatten(tokens.logps)
-        return DistillationOutput(evaluation.loss, divergence, logps, metrics)
+        divergence, logps = loss.by_token(tokens.divergence), loss.by_token(tokens.logps)
+        return DistillationOutput(loss.own_loss.loss(evaluation.loss()), divergence, logps, metrics)
 
 
 def _cross_entropy(tokens: Tokens) -> Tensor:

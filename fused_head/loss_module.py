@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from .engine import Stats, WarnOnce
-from .inputs import Arguments, Batch, Layout
+from .inputs import Arguments, Batch, Layout, enter
 from .losses.batch_loss import BatchLoss
 from .losses.config import LossConfig
 from .losses.terms import Denominators
 from .step import LogicalStep, denominators_for, micro_batch_denominator
-from .utils.tracing import has_fixed_shapes
+from .utils.tracing import has_fixed_shapes, untraceable
 
 
 class LossModule(nn.Module):
@@ -34,6 +34,7 @@ class LossModule(nn.Module):
     _key: str
 
     def __init__(self, loss_type: Any, options: Mapping[str, Any]) -> None:
+        _refuse_in_a_whole_graph("the building of a loss")
         super().__init__()
         self._start(loss_type, options)
 
@@ -86,15 +87,14 @@ class LossModule(nn.Module):
         self._start(options.pop("loss_type"), options)
 
     def _run(self, arguments: Arguments, step: LogicalStep | None) -> Any:
-        if not has_fixed_shapes(arguments.hidden):
-            return _outside_the_graph(self, arguments, step)
-        if not (torch.compiler.is_dynamo_compiling() and self._assigned):
-            return self._compute(self._config, arguments, step)
-        _prepare_for_graph(self._key, arguments.hidden.device)
-        return self._compute(self._graph_config, arguments, step)
+        return enter(self._compute, arguments.hidden, arguments, step)
 
-    def _compute(self, config: LossConfig, arguments: Arguments, step: LogicalStep | None) -> Any:
+    def _compute(self, arguments: Arguments, step: LogicalStep | None) -> Any:
         """1. Check the call and flatten it. 2. Run the engine, with a prediction of the gradient. 3. Take the loss."""
+        config = self._config
+        if torch.compiler.is_dynamo_compiling() and self._assigned:
+            _prepare_for_graph(self._key, arguments.hidden.device)
+            config = self._graph_config
         loss = self._prepare(config, arguments, step)
         return self._output(loss, loss.run(self._warning))
 
@@ -130,14 +130,15 @@ class LossModule(nn.Module):
         """Refuse what cannot run with fixed shapes."""
 
     def _start(self, loss_type: Any, options: Mapping[str, Any]) -> None:
-        config, key = self._configure(loss_type, options), str(id(self))
+        config, key = self._configure(loss_type, options).named(), str(id(self))
         vars(self).update(_config=config, _warning=WarnOnce(self._advice), _assigned=frozenset())
         vars(self).update(_graph_config=None, _graph_device=None, _key=key)
         _LOSSES[key] = self
 
     def _change(self, kept: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
+        _refuse_in_a_whole_graph("the change of an option")
         options = {**kept, **changes}
-        config = self._configure(options.pop("loss_type", self._config.loss_type), options)
+        config = self._configure(options.pop("loss_type", self._config.loss_type), options).named()
         assigned = frozenset(name for name in (*self._assigned, *changes) if _is_number(options.get(name)))
         graph_config = None if self._graph_device is None else _for_graph(config, assigned, self._graph_device)
         vars(self).update(_config=config, _assigned=assigned, _graph_config=graph_config)
@@ -163,9 +164,9 @@ _LOSSES: WeakValueDictionary[str, LossModule] = WeakValueDictionary()
 loss_by_key: Callable[[str], Any] = _LOSSES.__getitem__
 
 
-@torch.compiler.disable
-def _outside_the_graph(loss: LossModule, arguments: Arguments, step: LogicalStep | None) -> Any:
-    return loss._compute(loss._config, arguments, step)
+def _refuse_in_a_whole_graph(what: str) -> None:
+    if torch.compiler.is_dynamo_compiling() and has_fixed_shapes(None):
+        raise untraceable(what, "Do that outside the compiled function, and only call the loss inside it")
 
 
 @torch.compiler.assume_constant_result
@@ -180,8 +181,11 @@ def _prepare_for_graph(key: str, device: torch.device) -> None:
 def _for_graph(config: LossConfig, assigned: Collection[str], device: torch.device) -> LossConfig:
     # A fill does not wait for the device, as a copy would.
     return config.with_tensors(
-        {name: torch.full((), float(config.options[name]), dtype=torch.float64, device=device) for name in assigned}
-    )
+        {
+            name: torch.full((), float(config.options[name]), dtype=torch.float64, device=device)
+            for name in sorted(assigned)
+        }
+    ).named()
 
 
 def _is_number(value: object) -> bool:

@@ -1,7 +1,6 @@
 """The options that several entry points take, with their types."""
 
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any, Literal, TypedDict
 
 from .engine import EngineOptions
@@ -40,11 +39,21 @@ def checked_engine_options(engine_options: Mapping[str, Any] | None) -> dict[str
         raise TypeError(f'engine_options is {engine_options!r}; pass a dict, such as {{"backend": "torch"}}.')
     if "temperature" in engine_options:
         raise ValueError('engine_options has "temperature", which belongs to the framework; set it there.')
-    known = [field.name for field in fields(EngineOptions)]
-    if unknown := [repr(name) for name in engine_options if name not in known]:
-        raise ValueError(f"engine_options has no option {' or '.join(unknown)}; it takes {', '.join(known)}.")
+    _check_names("engine_options", engine_options, ValueError)
     try:
         EngineOptions(**engine_options)
     except (TypeError, ValueError) as error:
         raise type(error)(f"engine_options: {error}") from None
     return dict(engine_options)
+
+
+def engine_options_of(function: str, keywords: Mapping[str, Any]) -> EngineOptions:
+    """From the further keywords that `function` was called with."""
+    _check_names(function, keywords, TypeError)
+    return EngineOptions(**keywords)
+
+
+def _check_names(owner: str, options: Mapping[str, Any], error: type[Exception]) -> None:
+    known = EngineKeywords.__annotations__
+    if unknown := [repr(name) for name in options if name not in known]:
+        raise error(f"{owner} has no option {' or '.join(unknown)}; the engine's are {', '.join(known)}.")

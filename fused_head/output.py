@@ -1,6 +1,8 @@
 """The results of the entry points."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,8 +32,24 @@ class TokenStats:
         return self.logps.device
 
 
+class _LateMetrics:
+    """`metrics` may be given as a `partial`. It runs when they are first read, which may be after the backward pass."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.metrics, partial):
+            self._compute_metrics = vars(self).pop("metrics")
+
+    @cached_property
+    @torch.compiler.disable
+    def metrics(self) -> dict[str, Tensor]:
+        return vars(self).pop("_compute_metrics")()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"metrics": self.metrics, **vars(self)}
+
+
 @dataclass
-class LossOutput:
+class LossOutput(_LateMetrics):
     """`logps`, `entropy` and `divergence` are differentiable, in the shape of `token_ids`, and 0 where masked.
 
     `entropy` is None when neither the metrics nor the loss asks for it, and `divergence` without a teacher.
@@ -41,7 +59,7 @@ class LossOutput:
     loss: Tensor
     logps: Tensor
     entropy: Tensor | None
-    metrics: dict[str, Tensor]
+    metrics: dict[str, Tensor] = field()
     divergence: Tensor | None = None
 
     @property

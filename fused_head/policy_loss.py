@@ -1,6 +1,7 @@
 """`PolicyLoss`: a head and a policy loss in one call."""
 
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, ClassVar, Literal, Unpack, overload
 
 import torch
@@ -192,13 +193,15 @@ class PolicyLoss(LossModule):
         return built_in_options()
 
     def _output(self, loss: BatchLoss, stats: Stats) -> Any:
-        config, layout = loss.config, loss.batch.layout
-        evaluation = evaluate(config, loss.inputs, stats)
-        metrics, tokens = metrics_of(config, loss.inputs, layout.sequences, evaluation), evaluation.tokens
+        config, evaluation = loss.config, evaluate(loss.config, loss.inputs, stats)
+        metrics: Any = partial(metrics_of, config, loss.inputs, loss.batch.layout.sequences, evaluation)
+        tokens, value = evaluation.tokens, loss.own_loss.loss(evaluation.loss())
         with_entropy = config.basic_metrics or config.entropy_gradient or config.selects_by_entropy
-        entropy = layout.unflatten(tokens.entropy) if with_entropy else None
-        divergence = layout.unflatten(tokens.divergence) if config.teacher.distillation else None
-        return LossOutput(evaluation.loss, layout.unflatten(tokens.logps), entropy, metrics, divergence)
+        entropy = loss.by_token(tokens.entropy) if with_entropy else None
+        divergence = loss.by_token(tokens.divergence) if config.teacher.distillation else None
+        return LossOutput(
+            value, loss.by_token(tokens.logps), entropy, metrics() if loss.batch.fixed else metrics, divergence
+        )
 
     def _check_traceable(self, config: LossConfig, batch: Batch) -> None:
         """With fixed shapes the masked positions are rows too, so no token's loss may depend on the whole batch."""

@@ -2,14 +2,12 @@
 
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from .engine import EngineOptions, GradPrediction
-from .inputs import Arguments, Batch, Boundaries, HeadLike
+from .inputs import Arguments, Batch, Boundaries, HeadLike, enter
 from .output import TokenStats
 from .utils.checks import check_flag
-from .utils.tracing import has_fixed_shapes
 
 
 def token_stats(
@@ -58,8 +56,7 @@ def token_stats(
     wanted = dict(
         entropy=entropy, full_logps=full_logps, logsumexp=logsumexp, is_top1=is_top1, log_sum_sq_probs=log_sum_sq_probs
     )
-    compute = _compute if has_fixed_shapes(hidden) else _outside_the_graph
-    return compute(arguments, options, wanted, top_logps)
+    return enter(_compute, hidden, arguments, options, wanted, top_logps)
 
 
 def _compute(
@@ -97,8 +94,5 @@ def _compute(
         out.score_logps = unflatten(stats.score_logps[:, :score_size])
     if stats.score_logps is not None and stats.picked_ids is not None and top_logps:
         out.top_logps = unflatten(stats.score_logps[:, score_size:])
-        out.top_ids = unflatten(stats.picked_ids[:, score_size:].clone(), masked=-1)
+        out.top_ids = unflatten(stats.picked_ids[:, score_size:], masked=-1)
     return out
-
-
-_outside_the_graph = torch.compiler.disable(_compute)

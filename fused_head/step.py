@@ -14,7 +14,7 @@ from torch import Tensor
 from .inputs import IGNORED_ID, Boundaries, CompactLayout, FixedLayout, Layout
 from .inputs.model_inputs import scored_tokens
 from .inputs.samples import group_advantages, plan_micro_batches
-from .inputs.sequences import on_device
+from .inputs.transfers import on_device
 from .losses import metrics
 from .losses.terms import Denominators
 from .output import DistillationOutput, LossOutput

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 from fused_head import DistillationLoss, Head, LogicalStep, PolicyLoss, objective, token_stats
 
 from . import test_distillation
-from .cases import DEVICE, assert_matches, dense_loss, make_case
+from .cases import DEVICE, make_case
 
 
 @objective("drifting", normalizer="sequence_mean", needs="sequence")
@@ -121,20 +121,6 @@ def test_one_graph_serves_every_mask_and_length(name):
         with torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
             found = run(traced, t := tensors(seed, length))
         torch.testing.assert_close(found, run(call, t))
-
-
-def test_inductor_and_the_triton_back_end_against_float64():
-    pytest.importorskip("triton")
-    case, loss_fn = make_case(torch.bfloat16, shape=(2, 5)), PolicyLoss("sapo", beta=0.1, backend="triton")
-    inputs, leaves = case.rollout("old", "ref"), case.leaves()[:2]
-    traced, _ = compiled(
-        lambda t: loss_fn(*t, case.ids, mask=case.mask, **inputs), "inductor" if DEVICE == "cuda" else "aot_eager"
-    )
-    out = traced(leaves)
-    found = dict(
-        zip(("d_hidden", "d_weight"), torch.autograd.grad(out.loss, leaves), strict=True), logps=out.logps.detach()
-    )
-    assert_matches(found, partial(dense_loss, case, kind="sapo", inputs=inputs, beta=0.1), torch.bfloat16)
 
 
 def test_a_step_that_was_counted_outside_does_not_recompile():

@@ -1,12 +1,13 @@
 """Numeric options that follow a schedule in a compiled graph."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 
-from fused_head import DistillationLoss, PolicyLoss, objective
+from fused_head import DistillationLoss, PolicyLoss, linear_cross_entropy, objective, token_stats
 
 from .cases import DEVICE
 from .test_compile import (
@@ -47,7 +48,7 @@ SCHEDULES = {
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_an_option_follows_a_schedule_in_one_graph(name):
     function, make, options = SCHEDULES[name]
-    loss_fn, t = make(), tensors(0)
+    loss_fn, t = make(chunk_size=8), tensors(0)
     traced, _ = compiled(call := partial(function, loss_fn))
     for step in range(3):
         for option, value in options.items():
@@ -82,6 +83,36 @@ def test_every_formula_takes_its_options_as_tensors(kind, options):
     with fixed_shapes():
         found = run(call, t)
     torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("entry", ["PolicyLoss", "token_stats", "linear_cross_entropy"])
+def test_a_new_number_in_each_call_does_not_recompile(entry):
+    loss_fn, t = PolicyLoss(metrics="none", chunk_size=8), tensors(0)
+
+    def call(t):
+        if entry == "PolicyLoss":
+            return policy(loss_fn, t, temperature=t["number"])
+        tensors = t["hidden"], t["weight"], t["ids"]
+        if entry == "token_stats":
+            return dict(loss=token_stats(*tensors, mask=t["mask"], temperature=t["number"]).logps.sum())
+        options = dict(label_smoothing=t["number"], z_loss_coef=t["number"] / 9, chunk_size=8)
+        return dict(loss=linear_cross_entropy(*tensors, mask=t["mask"], **options))
+
+    traced, _ = compiled(call)
+    for step in range(4):
+        t["number"] = 0.5 + step / 9
+        # The first graph holds it as a constant.
+        with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
+            found = run(traced, t)
+        torch.testing.assert_close(found, run(call, t))
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_loss_is_built_and_changed_outside_a_whole_graph(fullgraph):
+    loss_fn, t = PolicyLoss(), tensors(0)
+    for call in (lambda t: policy(PolicyLoss(), t), lambda t: loss_fn.update(epsilon_low=0.1) or policy(loss_fn, t)):
+        with pytest.raises(Exception, match="outside the compiled function") if fullgraph else nullcontext():
+            torch.testing.assert_close(run(compiled(call, "eager", fullgraph=fullgraph)[0], t), run(call, t))
 
 
 def test_a_schedule_may_start_late_and_end_at_0():

@@ -188,10 +188,11 @@ def test_class_weights_of_0_give_no_gradient(backend):
 
 
 @pytest.mark.parametrize("options", [{}, dict(chunk_size=4), dict(chunk_size=4, reduction="none")], ids=str)
-def test_smoothing_cancels_what_the_weight_s_rows_share(backend, options):
-    case = small(torch.bfloat16, spread=0.7, bias=False)
+@pytest.mark.parametrize(("label_smoothing", "spread"), [(0.9, 0.7), (1.0, 0.05)])
+def test_smoothing_cancels_what_the_weight_s_rows_share(backend, options, label_smoothing, spread):
+    case = small(torch.bfloat16, spread=spread, bias=False)
     case.hidden[..., 0], case.weight[:, 0] = 0, 8
-    check(case, label_smoothing=0.9, backend=backend, **options)
+    check(case, label_smoothing=label_smoothing, backend=backend, **options)
 
 
 def test_what_a_head_fn_is_given_and_a_numpy_ignore_index():

@@ -76,3 +76,10 @@ def test_a_head_of_zeros(backend):
 def test_the_only_id_is_the_likeliest(backend):
     case = make_case(vocabulary=1, shape=(3,))
     assert token_stats(case.hidden, case.weight, case.ids, is_top1=True, backend=backend).is_top1.all()
+
+
+def test_the_accuracy_under_support_ids():
+    case, is_top1 = tied(torch.float32)
+    support_ids = torch.tensor([3, 4, 7, 8, 9, 9, 290, 299, -1], device=DEVICE).expand(1, 7, -1)
+    out = PolicyLoss("cross_entropy")(case.hidden, case.weight, case.ids, support_ids=support_ids)
+    torch.testing.assert_close(out.metrics["accuracy"], is_top1.float().mean())

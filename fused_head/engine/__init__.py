@@ -2,8 +2,9 @@
 
 from .core import run, sharing_budget
 from .head import Head, LowRankHead
+from .operators import traced_gradient
 from .plan import Plan
-from .prediction import GradPrediction, WarnOnce
+from .prediction import GradPrediction, OwnLoss, WarnOnce
 from .problem import EngineOptions, Problem, prepare_problem, with_teacher
 from .shards import Shard
 from .stats import Stats
@@ -13,6 +14,7 @@ __all__ = [
     "GradPrediction",
     "Head",
     "LowRankHead",
+    "OwnLoss",
     "Plan",
     "Problem",
     "Shard",
@@ -21,5 +23,6 @@ __all__ = [
     "prepare_problem",
     "run",
     "sharing_budget",
+    "traced_gradient",
     "with_teacher",
 ]

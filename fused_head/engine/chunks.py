@@ -35,6 +35,8 @@ def forward_chunk(
 
 
 def chunk_gradient(backend: Backend, chunk: Chunk, grad_outputs: Stats) -> LogitsGrad:
+    if not (backend.spec.teacher or backend.spec.picks or grad_outputs.others):
+        return backend.differentiate_logps(chunk, grad_outputs.logps)
     if not backend.spec.teacher:
         return _softmax_gradient(backend, chunk, grad_outputs)
     if divergence.covers(backend.spec, grad_outputs):

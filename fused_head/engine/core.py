@@ -59,17 +59,24 @@ def _over_vocabulary(problem: Problem, prediction: GradPrediction) -> Stats:
         # Even with no gradient: a reentrant checkpoint runs once without one and once with, and whatever draws random
         # numbers after the head must get the same ones both times.
         inputs = inputs._replace(seed=torch.randint(2**62, (1,), device=inputs.hidden.device))
+    own_loss, warning = prediction.own_loss, prediction.warning
     if torch.compiler.is_dynamo_compiling():
-        return operators.run(Problem(inputs, spec))
+        return operators.run(Problem(inputs, spec), own_loss)
+    if not spec.may_wait and (own_loss is None or (warning and warning.outputs_have_grads)):
+        # The check of a prediction would have to be read.
+        prediction = GradPrediction(other_grads=prediction.other_grads, warning=warning)
     check_limits(spec)
     plan = _logged_plan(spec, prediction)
     with torch.no_grad():
         stats, saved = schedules.forward(inputs, plan, prediction)
-        # Copies, so that a caller's in-place edit cannot reach what the backward pass reads.
-        outputs = map_tensors(Tensor.clone, stats.outputs(inputs.logit_multiplier, spec.outputs))
+        outputs = stats.outputs(inputs.logit_multiplier, spec.outputs)
     if not any(spec.grads):
         return outputs
-    return Stats(*HeadStats.apply(*link_to(inputs), plan, prediction.warning, outputs, (inputs, stats, saved)))
+    is_tied = own_loss is not None and plan.relies_on_prediction and not plan.needs_fitted_factor
+    results = HeadStats.apply(*link_to(inputs), plan, warning, is_tied, outputs, (inputs, stats, saved))
+    if own_loss and is_tied:
+        own_loss.scalars = results[:2]
+    return Stats(*results[2:], *outputs[NUM_DIFFERENTIABLE:])
 
 
 def _logged_plan(spec: Spec, prediction: GradPrediction) -> Plan:
@@ -79,7 +86,7 @@ def _logged_plan(spec: Spec, prediction: GradPrediction) -> Plan:
 
 
 class HeadStats(torch.autograd.Function):
-    """Gives the fields of a `Stats`, and runs the plan's backward pass."""
+    """Gives the scalars of an `OwnLoss` and the differentiable fields of a `Stats`, and runs the backward pass."""
 
     @staticmethod
     def forward(
@@ -88,30 +95,45 @@ class HeadStats(torch.autograd.Function):
         handover: Handover,
         plan: Plan,
         warning: WarnOnce | None,
+        is_tied: bool,
         outputs: Stats,
         saved: tuple[Inputs, RowStats, schedules.Saved],
-    ) -> tuple[Any, ...]:
+    ) -> tuple[Tensor | None, ...]:
         inputs, stats, kept = saved
         ctx.handover, ctx.plan, ctx.warning, ctx.overwritten = handover, plan, warning, False
-        # Most backward passes do not read a teacher, so autograd is not to check it.
-        ctx.teacher_changed = watch(inputs.teacher)
-        save(ctx, inputs._replace(teacher=map_tensors(unversioned, inputs.teacher)), stats, kept)
+        if inputs.teacher:
+            # Most backward passes do not read a teacher, so autograd is not to check it.
+            ctx.teacher_changed = watch(inputs.teacher)
+            inputs = inputs._replace(teacher=map_tensors(unversioned, inputs.teacher))
+        save(ctx, inputs, stats, kept)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(output for output in outputs[NUM_DIFFERENTIABLE:] if output is not None))
-        return tuple(outputs)
+        scalars = [link.new_empty(()) if is_tied else None for _ in range(2)]
+        return *scalars, *[None if output is None else output.detach() for output in outputs[:NUM_DIFFERENTIABLE]]
 
     @staticmethod
-    def backward(ctx: Any, logps: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, loss_grad: Tensor | None, outputs_grad: Tensor | None, logps: Tensor | None, *others: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         check_backward(logps, *others)
-        plan, (inputs, stats, *saved) = ctx.plan, load(ctx)
+        plan, warning, (inputs, stats, *saved) = ctx.plan, ctx.warning, load(ctx)
         if plan.schedule is Schedule.DENSE:
             # Its buffers become the gradients, so they serve once, and a second backward pass recomputes. Autograd
             # would refuse that pass if it saw them change.
             saved = [None if ctx.overwritten else map_tensors(unversioned, saved[0])]
             ctx.overwritten = True
+        if warning and (loss_grad is not None or outputs_grad is not None):
+            warning.outputs_have_grads = outputs_grad is not None
         if inputs.hidden.is_cuda:
             # A capture may need cuBLAS in this thread where its warm-up did not, and could not start it then.
             torch.cuda.current_blas_handle()
-        grad_outputs = Stats(torch.zeros_like(inputs.logit_multiplier) if logps is None else logps, *others)
-        gradients = schedules.backward(inputs, plan, stats, saved, grad_outputs, ctx.warning, ctx.teacher_changed())
-        return ctx.handover.send(*gradients), None, None, None, None, None
+        gradients = schedules.backward(
+            inputs,
+            plan,
+            stats,
+            saved,
+            Stats(torch.zeros_like(inputs.logit_multiplier) if logps is None else logps, *others),
+            factor=loss_grad if outputs_grad is None else None,
+            warning=warning,
+            teacher_changed=bool(inputs.teacher) and ctx.teacher_changed(),
+        )
+        return ctx.handover.send(*gradients), None, None, None, None, None, None

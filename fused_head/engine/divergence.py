@@ -32,7 +32,7 @@ LEAST_LOG = -1e11
 def covers(spec: Spec, grad_outputs: Stats) -> bool:
     """Whether the divergence's own pass can form the whole gradient."""
     others = grad_outputs.others - {"divergence", "untempered_logps", "logsumexp"}
-    return not spec.truncation and others <= (set() if spec.has_capped_mean else {"mean_logits"})
+    return not spec.truncation and others <= (set() if spec.has_dense_mean else {"mean_logits"})
 
 
 def add_teacher(backend: Backend, chunk: Chunk, gradient_follows: bool) -> None:

@@ -2,6 +2,7 @@
 
 Without a soft cap it is a product with the weight's mean row. Its gradient then has rank one, and is added to the
 finished dX and dW. Under a cap it is summed from the stored logits, and its gradient is part of the chunk's.
+A loss whose softmax term may all but cancel that gradient asks for the same, with the output "dense_mean".
 """
 
 import torch

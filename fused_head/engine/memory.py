@@ -74,7 +74,7 @@ def by_vocab(spec: Spec, store: Store, columns: int) -> int:
 def sparse(spec: Spec, store: Store, rows: int) -> int:
     """The chunk and the sort of the entries are both freed before the first gradient is made."""
     itemsize = spec.sum_dtype.itemsize
-    slots = spec.slots * (spec.draws + 2 * spec.has_capped_mean) + spec.picks + ("logsumexp" in spec.outputs)
+    slots = spec.slots * (spec.draws + 2 * spec.has_dense_mean) + spec.picks + ("logsumexp" in spec.outputs)
     chunk = _chunk(spec, store, rows, spec.shard.widest, kept=store is Store.LOGITS)
     drawing = chunk + rows * _draw_scratch(spec, slots)
     gradient = spec.rows * slots * (4 + itemsize)

@@ -87,7 +87,7 @@ class ExactEntries(NamedTuple):
 def exact_entries(spec: Spec, rows: Inputs, stats: RowStats, grad_outputs: Stats) -> ExactEntries | None:
     """None if the whole gradient is what the back end forms from the row's softmax."""
     picks, tail = stats.picks, stats.tail
-    on_mean = grad_outputs.mean_logits if spec.has_capped_mean else None
+    on_mean = grad_outputs.mean_logits if spec.has_dense_mean else None
     if grad_outputs.score_logps is None and tail is None and on_mean is None:
         return None
     softmax, multiplier = stats.truncated or stats.softmax, rows.logit_multiplier[:, None]

@@ -1,7 +1,7 @@
 """A call's schedule and its chunks, within `max_workspace`."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from enum import Enum
 from typing import NamedTuple
 
@@ -75,6 +75,19 @@ class Plan(NamedTuple):
         return memory.by_tokens(spec, store, size, self.weight_sum_dtype, 1 + bool(self.unfinished), self.only_logps)
 
     @property
+    def relies_on_prediction(self) -> bool:
+        """Whether the forward pass does work, or leaves any out, for a gradient that it was told of."""
+        if self.schedule is Schedule.DENSE:
+            return bool(self.forward_only) or (len(self.chunks) > 1 and (self.spec.grads.head or not self.only_logps))
+        return self.schedule is Schedule.FORWARD_ONLY
+
+    @property
+    def needs_fitted_factor(self) -> bool:
+        """Whether even a loss of ours is checked: to join a sequence's parts, or to spare dW one rounding too many."""
+        is_at_limit = self.weight_sum_dtype == torch.bfloat16 and not _adds_in_place(self.chunks, one_more=True)
+        return bool(self.unfinished) or (is_at_limit and self.spec.may_wait)
+
+    @property
     def fits(self) -> bool:
         return _fits(self.spec, lambda: self.workspace)
 
@@ -122,12 +135,15 @@ def _dense_plans(spec: Spec, store: Store, prediction: GradPrediction, rows: int
     default, only_logps = default_chunk_rows(spec, store), not prediction.other_grads
     dense = Plan(spec, Schedule.DENSE, "the tokens fit in one chunk", store, rows, other_grads=prediction.other_grads)
     if rows <= default:
-        yield dense._replace(chunks=[slice(0, rows)], only_logps=only_logps and prediction.predict is not None)
+        # An early dX keeps the GPU busy while the CPU takes the loss, which a graph has no need of.
+        starts_early = only_logps and prediction.predict is not None and spec.may_wait
+        yield dense._replace(chunks=[slice(0, rows)], only_logps=starts_early)
     if only_logps and not spec.grads.head:
         dense, cuts = dense._replace(reason="the head is frozen", only_logps=True), None
     elif prediction.predict:
-        dense = dense._replace(reason="the loss gives each chunk's gradient", only_logps=only_logps)
-        cuts = prediction.cuts
+        # Our own prediction for single tokens is too quick for an early dX to be worth its launch.
+        cuts, is_quick = prediction.cuts, prediction.own_loss is not None and prediction.cuts is None
+        dense = dense._replace(reason="the loss gives each chunk's gradient", only_logps=only_logps and not is_quick)
     else:
         return
 
@@ -170,9 +186,9 @@ def _with_chunks(plan: Plan, rows: int, size: int, cuts: Sequence[int] | None) -
     return plan._replace(size=size, chunks=chunks, unfinished=unfinished, weight_sum_dtype=dtype)
 
 
-def _adds_in_place(chunks: Sequence[slice], unfinished: frozenset[int]) -> bool:
+def _adds_in_place(chunks: Sequence[slice], one_more: Collection[int] | bool) -> bool:
     most = MOST_ADDITIONS if not chunks or chunks[-1].stop <= LONG_CALL else MOST_ADDITIONS_IF_LONG
-    return len(chunks) + bool(unfinished) <= most
+    return len(chunks) + bool(one_more) <= most
 
 
 def _cut(rows: int, size: int, cuts: Sequence[int] | None) -> tuple[list[slice], frozenset[int]]:
@@ -265,7 +281,7 @@ def _sparse_chunk_rows(spec: Spec, store: Store) -> int:
 
 
 def _entries(spec: Spec) -> int:
-    return spec.rows * (spec.slots * (spec.draws + spec.has_capped_mean) + spec.picks + 1)
+    return spec.rows * (spec.slots * (spec.draws + spec.has_dense_mean) + spec.picks + 1)
 
 
 def _top_k_is_sparse(spec: Spec, store: Store) -> bool:

@@ -1,4 +1,4 @@
-"""A caller's prediction of the gradient that the backward pass will bring, and the check of it."""
+"""A caller's prediction of the gradient that the backward pass will bring, and how it is seen to hold."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -21,6 +21,7 @@ class WarnOnce:
 
     advice: str
     warned: bool = False
+    outputs_have_grads: bool = False  # whether the last backward pass of an `OwnLoss` brought any besides the loss's
 
     def warn(self) -> None:
         if not self.warned:
@@ -30,6 +31,39 @@ class WarnOnce:
                 f"The result is right, but takes up to twice as long. {self.advice}",
                 stacklevel=1,
             )
+
+
+@dataclass
+class OwnLoss:
+    """Says that `predict` is the very gradient of a loss of ours, so that no check is needed.
+
+    All that the user gets of the engine's outputs must then go through `loss` or `output`. These tie it to two scalars
+    that the engine returns. The first one's gradient is the loss's, and the second has one only if an output does.
+
+    An operator cannot call `predict`. It calls what `traced_gradient` gave that `name` to, with these `tensors`.
+    """
+
+    name: str | None = None
+    tensors: Sequence[Tensor | None] = ()
+    scalars: Sequence[Tensor] = ()  # none, if nothing was predicted
+
+    def loss(self, loss: Tensor) -> Tensor:
+        return _Tied.apply(loss, self.scalars[0]) if self.scalars else loss
+
+    def output(self, values: Tensor) -> Tensor:
+        return _Tied.apply(values, self.scalars[1]) if self.scalars else values
+
+
+class _Tied(torch.autograd.Function):
+    """`values`. The scalar's gradient is theirs if that is one number, and otherwise its size."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, scalar: Tensor) -> Tensor:
+        return values.clone() if torch.compiler.is_compiling() else values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor]:
+        return grad_output, grad_output.abs().sum() if grad_output.dim() else grad_output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +78,7 @@ class GradPrediction:
     reads_divergence: whether `predict` must be given the divergence, which may take one more pass over the chunk.
     zero_grad_rows: how many rows, at the end, will have no gradient at all. It needs `predict`.
     warning: what is given when the prediction fails.
+    own_loss: given if the factor is 1, and the caller takes that loss itself.
     """
 
     predict: Callable[[slice, Stats], Stats] | None = None
@@ -53,6 +88,7 @@ class GradPrediction:
     reads_divergence: bool = False
     zero_grad_rows: int = 0
     warning: WarnOnce | None = None
+    own_loss: OwnLoss | None = None
 
     def of_full_logps(self, truncated: Stats) -> "GradPrediction":
         """As a second, untruncated pass sees it: that pass's log-probs are the loss's `full_logps`."""

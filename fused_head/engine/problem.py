@@ -153,8 +153,10 @@ class Spec:
         return self.score_size + self.top_size
 
     @property
-    def has_capped_mean(self) -> bool:
-        return self.softcap_scale is not None and "mean_logits" in self.outputs
+    def has_dense_mean(self) -> bool:
+        """Whether the gradient of `mean_logits` is a term of each logit's, and not added to the finished dX and dW."""
+        is_asked = "dense_mean" in self.outputs and not self.options.grad_samples
+        return "mean_logits" in self.outputs and (self.softcap_scale is not None or is_asked)
 
     @property
     def has_acceptance(self) -> bool:
@@ -180,7 +182,7 @@ class Spec:
 
     def store(self, other_grads: frozenset[str]) -> Store:
         """`other_grads` names the outputs, besides the log-probs, that have a gradient."""
-        if self.truncation or self.top_size or self.teacher or "tail_logps" in self.outputs or self.has_capped_mean:
+        if self.truncation or self.top_size or self.teacher or "tail_logps" in self.outputs or self.has_dense_mean:
             return Store.EXACT_LOGITS
         # Exponentials would overflow float16.
         needs_logits = self.dtype == torch.float16 or "entropy" in other_grads or self.options.grad_samples
@@ -254,6 +256,7 @@ def prepare_problem(
     top_size: int = 0,
     outputs: Collection[str] = (),
     class_weights: Tensor | None = None,
+    may_wait: bool = True,
 ) -> Problem:
     """From (n, H) rows that are all live, with valid ids and positive temperatures.
 
@@ -281,7 +284,7 @@ def prepare_problem(
     leaves = hidden, weight, head.bias
     needs_grad = [torch.is_grad_enabled() and leaf is not None and leaf.requires_grad for leaf in leaves]
     softcap_scale = head.softcap and head.logit_scale / height
-    more = dict(held_bytes=copied_bytes, outputs=frozenset(outputs), top_size=top_size)
+    more = dict(held_bytes=copied_bytes, outputs=frozenset(outputs), top_size=top_size, may_wait=may_wait)
     spec = spec_of(inputs, dtype, softcap_scale, needs_grad, options, shard, **more)
     return Problem(inputs, spec if torch.compiler.is_dynamo_compiling() else spec.beside(operand_copies(inputs, spec)))
 

@@ -66,6 +66,3 @@ def check_backward(*grad_outputs: Tensor | None) -> None:
             "fused_head takes no batch of gradients, as is_grads_batched=True, vectorize=True and vmap send; call "
             "torch.autograd.grad once for each, with retain_graph=True."
         )
-
-
-refuse_second_derivative = check_backward

@@ -49,6 +49,12 @@ class Stats(NamedTuple):
     def nonzero_rows(self) -> Tensor:
         return torch.column_stack([values for values in self if values is not None]).any(1)
 
+    def nan_or_zero(self, stats: "RowStats") -> Tensor:
+        """0, unless one of these gradients or a row's softmax is not finite."""
+        return (
+            torch.column_stack([values for values in (*self, stats.softmax.total) if values is not None]).mul_(0).sum()
+        )
+
 
 NUM_DIFFERENTIABLE = Stats._fields.index("picked_ids")
 
@@ -178,7 +184,7 @@ def concatenated(*parts: Tensor) -> Tensor:
 class Coefficients(NamedTuple):
     """The gradient with respect to z: `exp(u) * (full + is_kept * (kept + entropy * u))`, or `target` there.
 
-    Under a soft cap, `mean * class_weights` is added to it.
+    If the call `has_dense_mean`, `mean * class_weights` is added to it.
     """
 
     full: Tensor

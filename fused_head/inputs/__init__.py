@@ -1,7 +1,7 @@
 """From a call's padded or packed arguments to flat rows of live tokens, and back."""
 
 from .arguments import Arguments
-from .batch import Batch
+from .batch import Batch, enter
 from .fixed_layout import FixedLayout
 from .layout import IGNORED_ID, Boundaries, CompactLayout, Layout, TokenIds
 from .modules import HeadLike
@@ -19,4 +19,5 @@ __all__ = [
     "Sequences",
     "TokenIds",
     "UnfinishedSequence",
+    "enter",
 ]

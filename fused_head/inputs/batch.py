@@ -1,8 +1,7 @@
 """A call's arguments, checked and flattened."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
 
 import torch
 from einops import rearrange
@@ -19,6 +18,18 @@ from .modules import as_head
 
 # Integers of each size, as which a float's bits can be added exactly.
 INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+Result = TypeVar("Result")
+
+
+def enter(compute: Callable[..., Result], hidden: Tensor, *arguments: Any) -> Result:
+    """`compute(*arguments)`, for a public call on `hidden`. A graph breaks round it unless shapes are fixed."""
+    return compute(*arguments) if has_fixed_shapes(hidden) else _outside_the_graph(compute, *arguments)
+
+
+@torch.compiler.disable
+def _outside_the_graph(compute: Callable[..., Any], *arguments: Any) -> Any:
+    return compute(*arguments)
 
 
 class Batch:
@@ -110,26 +121,28 @@ class Batch:
     ) -> Problem:
         """For any head, with this call's temperature and options. `ids` has an entry for each token."""
         more |= dict(temperature=self.temperature, options=self.options, shard=shard, copied_bytes=copied_bytes)
-        return prepare_problem(rows, head, self.each_loop(ids), **more)
+        return prepare_problem(rows, head, self.each_loop(ids), may_wait=not self.fixed, **more)
 
     def run(
         self, problem: Problem, prediction: GradPrediction, full_logps: bool = False, full_logps_grad: bool = True
     ) -> Stats:
         """`engine.run`, for `problem` or one made from it."""
+        stats = run(problem, prediction, full_logps, full_logps_grad)
         if not isinstance(layout := self.layout, FixedLayout):
-            return run(problem, prediction, full_logps, full_logps_grad)
-        # The check of a prediction would have to be read.
-        problem = Problem(problem.inputs, replace(problem.spec, may_wait=False))
-        stats = run(problem, GradPrediction(other_grads=prediction.other_grads))
+            return stats
         return map_tensors(lambda values: layout.checked(values) if values.is_floating_point() else values, stats)
 
     def flat(self, values: Tensor | None, dtype: torch.dtype) -> Tensor | None:
         """A checked argument as a constant for each row. Losses ask for it once the first matmul is running."""
-        return None if values is None else self.layout.flatten("", _constant(values, dtype))
+        return None if values is None else self._own(self.layout.flatten("", _constant(values, dtype)), values)
 
     def flat_logps(self, logps: Tensor | None, dtype: torch.dtype) -> Tensor | None:
         """The same, for an argument that is always by token."""
-        return None if logps is None else self.layout.select(_constant(logps, dtype).flatten())
+        return None if logps is None else self._own(self.layout.select(_constant(logps, dtype).flatten()), logps)
+
+    def _own(self, rows: Tensor, given: Tensor) -> Tensor:
+        """The metrics may be read after the user has changed what was given."""
+        return rows.clone() if not self.fixed and rows.data_ptr() == given.data_ptr() else rows
 
     def logps_at_ids(self, name: str, ids_name: str) -> Tensor:
         """The argument `name`, another model's log-probs at `ids_name`: (n, K), in float64, and -inf at padding.
@@ -222,7 +235,8 @@ class Batch:
                 return values.masked_fill(bad, 1) if self.fixed else self.each_loop(values)
             temperature = temperature.item()
         check_number("temperature", temperature, above=0)
-        return temperature
+        # A graph takes a number that changes as an input, but only where it meets a tensor.
+        return torch.ones_like(self.layout.ids, dtype=torch.float64) * temperature if self.fixed else temperature
 
     def _ids(self, name: str, given: Tensor) -> Tensor:
         ids = self.layout.flatten_vectors(name, given)

@@ -18,6 +18,7 @@ from torch import Tensor
 from ..utils.checks import check_integers, check_tensor
 from ..utils.ranks import from_every_rank
 from .sequences import Sequences
+from .transfers import on_device, on_host
 
 IGNORED_ID = -100
 Boundaries = Tensor | Sequence[int]
@@ -62,7 +63,7 @@ class Layout(ABC):
 
     @abstractmethod
     def unflatten(self, values: Tensor, masked: int = 0) -> Tensor:
-        """`values` in the batch's shape, and then any further axes of theirs."""
+        """A copy of `values` in the batch's shape, and then any further axes of theirs. The user may edit it."""
 
     @abstractmethod
     def refuse(self, rows: Tensor, message: str) -> None:
@@ -157,17 +158,29 @@ class CompactLayout(Layout):
         fractional_mask: bool = False,
     ) -> None:
         super().__init__(token_ids, cu_seqlens, segment_ids)
+        if mask is not None:
+            self.check_per_token("mask", mask)
+        if advantages is not None:
+            check_tensor("advantages", advantages, self.device)
+        if cu_seqlens is not None:
+            cu_seqlens = cu_seqlens if isinstance(cu_seqlens, Tensor) else torch.as_tensor(cu_seqlens, device="cpu")
+            check_integers("cu_seqlens", cu_seqlens)
         token_ids = token_ids.long()
-        ids = _numpy(token_ids)
-        given = np.ones(len(ids), bool) if mask is None else _numpy(self.check_per_token("mask", mask))
-        unmasked = given.astype(bool, copy=False)
-        has_weights = given is not unmasked and (given != unmasked).any()
+        ids, given, segments, bounds, host_advantages = on_host(token_ids, mask, segment_ids, cu_seqlens, advantages)
+        self._naming, self._ids = naming, ids
+        live, has_weights = ids != naming.ignored, False
+        if given is not None:
+            unmasked = given.astype(bool, copy=False)
+            live, has_weights = live & unmasked, given is not unmasked and (given != unmasked).any()
         if has_weights and not fractional_mask:
             raise ValueError("mask holds values other than 0 and 1; pass weights as rollout_weights or advantages.")
-        self._naming, self._ignored = naming, ids == naming.ignored
-        self._live = live = unmasked & ~self._ignored
+        self._live = live
 
-        self._order, self._bounds = self._boundaries(cu_seqlens, segment_ids, group)
+        self._order, self._bounds = None, [row * self.shape[-1] for row in range(self.batch_size + 1)]
+        if segments is not None:
+            self._order, self._bounds = _segment_bounds(segments, live, group, self.device)
+        elif cu_seqlens is not None:
+            self._bounds = _checked_bounds(bounds.reshape(cu_seqlens.shape), len(live))
         self._counts = self._totals = counts = self._count_by_sequence(live)
         self.count = sum(counts)
         places = self._order
@@ -176,15 +189,20 @@ class CompactLayout(Layout):
         self._places = places
         self._sequence_order: list[int] | None = None
         if advantages is not None:
-            counts = self._put_zeros_last(advantages)
+            counts = self._put_zeros_last(advantages, host_advantages)
 
-        self._live_ids = ids if self._places is None else ids[self._places]
-        self.index = None if self._places is None else torch.from_numpy(self._places).to(self.device, non_blocking=True)
+        self.index: Tensor | None = None
+        if self._places is None:
+            self._live_ids, self.ids = ids, saveable(token_ids.flatten())
+        else:
+            self._live_ids = ids[self._places]
+            owners = np.repeat(self._sequence_order or np.arange(len(counts)), counts)
+            table = on_device(np.stack([self._places, self._live_ids, owners]), self.device)
+            self.index, self.ids, self._owners = table.unbind()
         weights = self.select(mask.detach().flatten()) if has_weights and mask is not None else None
         self.sequences = Sequences(counts, self.device, group, weights)
         if group is not None:
             self._totals = self.sequences.totals
-        self.ids = self.select(token_ids.flatten())
 
     def select(self, flat: Tensor) -> Tensor:
         if self.index is None:
@@ -192,9 +210,12 @@ class CompactLayout(Layout):
         return _SelectRows.apply(flat, self.index) if flat.requires_grad else flat.index_select(0, self.index)
 
     def unflatten(self, values: Tensor, masked: int = 0) -> Tensor:
-        if self.index is not None:
-            values = values.new_full((self.shape.numel(), *values.shape[1:]), masked).index_copy(0, self.index, values)
-        return values.reshape(self.shape + values.shape[1:])
+        shape = self.shape + values.shape[1:]
+        if self.index is None:
+            return values.reshape(shape).clone()
+        return (
+            values.new_full((len(self._live), *values.shape[1:]), masked).index_copy_(0, self.index, values).view(shape)
+        )
 
     def refuse(self, rows: Tensor, message: str) -> None:
         if rows.any():
@@ -210,7 +231,7 @@ class CompactLayout(Layout):
 
     @property
     def has_ignored_ids(self) -> bool:
-        return bool(self._ignored.any())
+        return bool((self._ids == self._naming.ignored).any())
 
     def checksum(self) -> int:
         """Of the live tokens, their places and their sequences."""
@@ -266,29 +287,19 @@ class CompactLayout(Layout):
     @cached_property
     def _owners(self) -> Tensor:
         """Each live token's sequence, as the caller numbers them."""
-        return self.sequences.ids if self._sequence_order is None else self.sequences.by_token(self._sequence_order)
+        return self.sequences.ids
 
     def _count_by_sequence(self, flags: np.ndarray) -> list[int]:
         ordered = flags if self._order is None else flags[self._order]
         return [int(np.count_nonzero(ordered[start:stop])) for start, stop in pairwise(self._bounds)]
 
-    def _boundaries(
-        self, cu_seqlens: Boundaries | None, segment_ids: Tensor | None, group: dist.ProcessGroup | None
-    ) -> tuple[np.ndarray | None, list[int]]:
-        """The order that brings each sequence together, if it is not, and where each then starts."""
-        if segment_ids is not None:
-            return _segment_bounds(_numpy(segment_ids), self._live, group, self.device)
-        if cu_seqlens is None:
-            return None, [row * self.shape[-1] for row in range(self.batch_size + 1)]
-        return None, _checked_bounds(torch.as_tensor(cu_seqlens, device="cpu"), len(self._live))
-
-    def _put_zeros_last(self, advantages: Tensor) -> list[int]:
+    def _put_zeros_last(self, advantages: Tensor, values: np.ndarray) -> list[int]:
         """Reorder `_places`, and return the sequences' lengths in their new order."""
         counts = self._counts
         if self.is_per_token("advantages", advantages):
-            nonzero = self._count_by_sequence(self._live & _numpy(advantages.bool()))
+            nonzero = self._count_by_sequence(self._live & (values != 0))
         else:
-            nonzero = advantages.flatten().tolist()
+            nonzero = values.tolist()
             if len(nonzero) < len(counts):
                 entries = self._entries(len(nonzero))
                 nonzero = [count and nonzero[entry] for count, entry in zip(counts, entries, strict=True)]
@@ -322,9 +333,8 @@ class _SelectRows(torch.autograd.Function):
         return grad_output.new_zeros(ctx.shape).index_copy_(0, index, grad_output), None
 
 
-def _checked_bounds(cu_seqlens: Tensor, size: int) -> list[int]:
-    check_integers("cu_seqlens", cu_seqlens)
-    bounds = cu_seqlens.tolist() if cu_seqlens.dim() == 1 else []
+def _checked_bounds(cu_seqlens: np.ndarray, size: int) -> list[int]:
+    bounds = cu_seqlens.tolist() if cu_seqlens.ndim == 1 else []
     if not bounds or bounds[0] != 0 or bounds[-1] != size or bounds != sorted(bounds):
         raise ValueError(
             f"cu_seqlens must be a vector that rises from 0 to {size}, the number of positions in token_ids, but is "
@@ -354,9 +364,3 @@ def _segment_bounds(
 def _up_to_the_last(flags: np.ndarray) -> np.ndarray:
     """True as far as each row's last flag."""
     return np.logical_or.accumulate(flags[..., ::-1], -1)[..., ::-1]
-
-
-def _numpy(values: Tensor) -> np.ndarray:
-    """Flat, and only to be read. NumPy has no bf16 or 8-bit floats."""
-    values = values.cpu()
-    return (values.detach().double() if values.is_floating_point() else values).numpy().ravel()

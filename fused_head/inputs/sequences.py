@@ -10,13 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-NUMPY_DTYPES = {torch.long: np.int64, torch.float32: np.float32, torch.float64: np.float64}
-
-
-def on_device(numbers: list[int] | np.ndarray, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
-    """Without a wait for the work that the device has in hand."""
-    values = torch.from_numpy(np.asarray(numbers, NUMPY_DTYPES[dtype]))
-    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
+from .transfers import on_device
 
 
 class Sequences:

@@ -91,6 +91,8 @@ class LigerLoss(FrameworkLoss):
 
 
 class _WithTop1(_AnyBounds):
+    takes_loss = False
+
     @property
     def outputs(self) -> list[str]:
         return [*super().outputs, "is_top1"]

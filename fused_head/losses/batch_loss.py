@@ -1,18 +1,28 @@
 """A loss on one batch: what it asks of the engine, and its gradient one chunk at a time, which saves a matmul."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..engine import GradPrediction, Problem, Shard, Stats, WarnOnce, sharing_budget, with_teacher
+from ..engine import (
+    GradPrediction,
+    OwnLoss,
+    Problem,
+    Shard,
+    Stats,
+    WarnOnce,
+    sharing_budget,
+    traced_gradient,
+    with_teacher,
+)
 from ..inputs import Batch, UnfinishedSequence
 from ..inputs.teacher import TopK, teacher_problem, with_top_k
-from ..utils.tuples import map_tensors
-from .config import LossConfig
+from .config import LossConfig, config_by_key
 from .distillation import beats_other_rows
-from .evaluation import LossInputs, evaluate
+from .evaluation import LossInputs, gradient_of
 from .terms import Denominators
 
 
@@ -29,6 +39,7 @@ class BatchLoss:
         # With fixed shapes, gathering may still mark bad rows, so it comes before the engine runs.
         self._inputs = self._gather() if batch.fixed else None
         self._policy_gradient: Tensor | None = None
+        self.own_loss = OwnLoss()
 
     @property
     def inputs(self) -> LossInputs:
@@ -52,12 +63,22 @@ class BatchLoss:
             stats = stats._replace(is_top1=stats.is_top1 & beats_other_rows(stats, other))
         return stats if untempered is None else stats._replace(untempered_logps=untempered)
 
+    def by_token(self, values: Tensor) -> Tensor:
+        """A differentiable result for the user, beside the loss."""
+        return self.batch.layout.unflatten(self.own_loss.output(values))
+
     def prediction(self, warning: WarnOnce | None = None) -> GradPrediction:
         config, batch = self.config, self.batch
         sequences, loops = batch.layout.sequences, batch.loops
-        if batch.fixed or config.needs_batch or (config.sums_sequences and sequences.group is not None):
+        is_own = config.objective.built_in and config.takes_loss
+        lacks_sequences = config.sums_sequences and (batch.fixed or sequences.group is not None)
+        if config.needs_batch or lacks_sequences or (batch.fixed and not is_own):
             return GradPrediction(other_grads=self._other_grads(logsumexp=config.has_z_loss or config.has_smoothing))
         self._predicted = self._other_grads(logsumexp=config.reads_logsumexp)
+        if torch.compiler.is_dynamo_compiling():
+            name = _name_for_operator(config.key, *sorted(self._predicted))
+            self.own_loss = OwnLoss(name, [*config.tensors.values(), *self.inputs.tensors()])
+            return GradPrediction(own_loss=self.own_loss)
         # When the policy term's gradient is known beforehand, a chunk need not hold, or visit, whole sequences.
         is_known = (
             config.sums_sequences and config.has_constant_policy_gradient(batch.arguments) and not self._other_rows
@@ -72,6 +93,7 @@ class BatchLoss:
             reads_divergence=not config.objective.built_in,
             zero_grad_rows=batch.layout.zero_grad_tokens * loops,
             warning=warning,
+            own_loss=self.own_loss if is_own and not is_known else None,
         )
 
     def _with_teacher(self) -> tuple[Problem, TopK | None]:
@@ -154,36 +176,32 @@ class BatchLoss:
         return slice(chunk.start // self.batch.loops, chunk.stop // self.batch.loops)
 
     def _predict(self, chunk: slice, stats: Stats) -> Stats:
-        return self._gradient(self.inputs.part(self._tokens_of(chunk)), stats, self._predicted)
+        return gradient_of(self.config, self.inputs.part(self._tokens_of(chunk)), stats, self._predicted)
 
     def _predict_unscaled(self, chunk: slice, stats: Stats) -> Stats:
         inputs = replace(self.inputs, sequences=None).part(chunk)
         sequence = UnfinishedSequence([len(stats.logps)], stats.logps.device, weights=inputs.fractional_mask)
-        return self._gradient(replace(inputs, sequences=sequence), stats, frozenset())
+        return gradient_of(self.config, replace(inputs, sequences=sequence), stats, frozenset())
 
     def _predict_on_policy(self, chunk: slice, stats: Stats) -> Stats:
         if self._policy_gradient is None:
             zeros = self.problem.inputs.logit_multiplier * 0
-            self._policy_gradient = self._gradient(self.inputs, Stats(zeros, zeros), frozenset(), penalties=False).logps
+            self._policy_gradient = gradient_of(
+                self.config, self.inputs, Stats(zeros, zeros), frozenset(), penalties=False
+            ).logps
         inputs = replace(self.inputs, sequences=None).part(self._tokens_of(chunk))
-        gradient = self._gradient(inputs, stats, self._predicted, policy_term=False)
+        gradient = gradient_of(self.config, inputs, stats, self._predicted, policy_term=False)
         return gradient._replace(logps=gradient.logps + self._policy_gradient[chunk])
 
-    def _gradient(self, inputs: LossInputs, stats: Stats, others: frozenset[str], **terms: bool) -> Stats:
-        """With respect to the log-probs and `others`. `terms` go to `evaluate`."""
-        # A built-in loss is linear in these two, which the engine may not have yet.
-        if "divergence" in others and stats.divergence is None:
-            stats = stats._replace(divergence=stats.logps)
-        if self.config.has_two_softmaxes and stats.untempered_logps is None:
-            stats = stats._replace(untempered_logps=stats.logps)
-        names = ["logps", *others & stats.others]
-        # The hooks keep this small graph out of any activation checkpoint that surrounds the call.
-        hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
-        with torch.enable_grad(), hooks, torch.autograd.set_multithreading_enabled(False):
-            leaves = map_tensors(lambda values: values.detach().requires_grad_(), stats)
-            widened = map_tensors(lambda values: values.to(inputs.token_weights.dtype), leaves)
-            loss = evaluate(self.config, inputs, widened, **terms).loss
-            logps, *rest = torch.autograd.grad(loss, [getattr(leaves, name) for name in names], allow_unused=True)
-        return Stats(
-            torch.zeros_like(stats.logps) if logps is None else logps, **dict(zip(names[1:], rest, strict=True))
-        )
+
+@torch.compiler.assume_constant_result
+def _name_for_operator(key: str, *other_grads: str) -> str:
+    """Dynamo runs this once for each graph."""
+    config = config_by_key(key)
+
+    def predict(tensors: Sequence[Any], chunk: slice, stats: Stats) -> Stats:
+        options = dict(zip(config.tensors, tensors, strict=False))
+        inputs = LossInputs.from_tensors(*tensors[len(options) :]).part(chunk)
+        return gradient_of(config.with_tensors(options) if options else config, inputs, stats, frozenset(other_grads))
+
+    return traced_gradient(key, predict, other_grads)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from ..engine import EngineOptions
 from ..inputs import Arguments, Batch, Sequences
 from ..utils.checks import check_choice, check_count, check_number, replaced_unchecked
 from .distillation import Distillation
-from .objectives import CrossEntropy
+from .objectives import MUCH_SMOOTHING, CrossEntropy
 from .registry import Formula, Objective
 from .terms import Correction, Normalizer, Penalties, Selection
 from .tokens import Tokens, ratio_of
@@ -51,6 +52,9 @@ class LossConfig:
 
     fractional_mask: ClassVar[bool] = False  # whether the mask may weigh tokens
     scores_whole_head: ClassVar[bool] = True  # whether the objective's softmax has the rows past `vocab_size`
+    takes_loss: ClassVar[bool] = True  # False where a framework takes the loss, which this one only predicts
+    tensors: Mapping[str, Tensor] = {}  # those of `with_tensors`
+    key = ""
     has_policy_term = True
     has_two_softmaxes = False  # whether the objective reads the log-probs without the temperature
 
@@ -89,6 +93,7 @@ class LossConfig:
         self.has_divergence_term = bool(self.teacher.distillation and self.teacher.distillation_coef)
         self.is_cross_entropy = isinstance(self.formula, CrossEntropy)
         self.has_smoothing = self.is_cross_entropy and bool(own.get("label_smoothing"))
+        self.has_much_smoothing = self.has_smoothing and bool(own["label_smoothing"] > MUCH_SMOOTHING)
         self.selects_by_entropy = bool(self.selection.top_entropy_quantile < 1)
         self._check_combination()
         self.check_bounds()
@@ -116,7 +121,17 @@ class LossConfig:
             # A user's whole number may be a size or an index.
             floats = {name: tensors[name] for name in own if name in tensors and isinstance(own[name], float)}
             formula = self.objective.configured(own | floats)
-        return replaced_unchecked(self, {**parts, "formula": formula})
+        config = replaced_unchecked(self, {**parts, "formula": formula})
+        config.tensors = tensors
+        return config
+
+    def named(self) -> Self:
+        """Set `key`, which is equal only for configs that are the same function of a call and of their `tensors`."""
+        options = {name: "tensor" if name in self.tensors else value for name, value in self.options.items()}
+        flags = [name for name, value in vars(self).items() if value is True]
+        self.key = f"{type(self).__name__} {self.objective.name} {options} {flags}"
+        _CONFIGS.add(self)
+        return self
 
     def check_bounds(self) -> None:
         """Refuse values that work, but are almost surely mistakes."""
@@ -235,6 +250,7 @@ class LossConfig:
         needed = dict(
             logsumexp=self.reads_logsumexp,
             mean_logits=self.has_smoothing,
+            dense_mean=self.has_much_smoothing,
             is_top1=self.is_cross_entropy and self.basic_metrics,
         )
         return [name for name in needed if needed[name]]
@@ -244,6 +260,14 @@ class LossConfig:
         """Whether a sequence without any advantage has no gradient."""
         plain = self.objective.built_in and self.objective.needs_advantage and not self.needs_batch
         return plain and not (self.has_kl or self.entropy_gradient or self.has_z_loss or self.teacher.distillation)
+
+
+# Dynamo hands only constants to a function that it runs while it traces, so such a function finds its config here.
+_CONFIGS: WeakSet[LossConfig] = WeakSet()
+
+
+def config_by_key(key: str) -> LossConfig:
+    return next(config for config in _CONFIGS if config.key == key and config.objective.built_in)
 
 
 def _require(reason: str, **arguments: object) -> None:

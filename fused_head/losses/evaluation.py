@@ -1,7 +1,7 @@
 """A loss as a function of the engine's outputs, for a batch or for a part of it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..engine import Stats
 from ..inputs import Sequences
+from ..utils.tuples import map_tensors
 from .config import LossConfig
 from .distillation import with_other_rows
 from .terms import Denominators
@@ -47,11 +48,30 @@ class LossInputs:
         extras = {name: value[span] for name, value in self.extras.items()}
         return replace(self, **vectors, sequences=self.sequences and self.sequences.part(span), extras=extras)
 
+    def tensors(self) -> list[Tensor | None]:
+        """All that a built-in objective reads of these with fixed shapes, if it works token by token."""
+        return [
+            self.denominators.tokens,
+            self.extras.get("gen_score_logps"),
+            *(getattr(self, name) for name in VECTORS),
+        ]
+
+    @classmethod
+    def from_tensors(cls, token_count: Tensor, gen_score_logps: Tensor | None, *vectors: Any) -> "LossInputs":
+        extras = {} if gen_score_logps is None else {"gen_score_logps": gen_score_logps}
+        rest: dict[str, Any] = dict(sequences=None, denominators=Denominators(token_count, None), loops=1, constants={})
+        return cls(**dict(zip(VECTORS, vectors, strict=True)), **rest, extras=extras)
+
+
+VECTORS = tuple(field.name for field in fields(LossInputs) if field.type in (Tensor, Tensor | None))
+
 
 class Evaluation(NamedTuple):
     """The loss, and the values on the way to it that the metrics report."""
 
-    loss: Tensor
+    losses: Tensor  # by token
+    token_weights: Tensor
+    penalty: Tensor | None  # the terms that have a normaliser of their own
     tokens: Tokens
     old_logps: Tensor
     full_logps: Tensor
@@ -59,6 +79,10 @@ class Evaluation(NamedTuple):
     kl: Tensor | None
     own_metrics: dict[str, Tensor]  # by token, from a user's objective
     acceptance: Tensor | None
+
+    def loss(self) -> Tensor:
+        loss = (self.token_weights * self.losses).sum()
+        return loss if self.penalty is None else loss + self.penalty.to(loss.dtype)
 
 
 def evaluate(
@@ -105,17 +129,57 @@ def evaluate(
         losses = add_scaled(losses, kl, config.penalties.beta)
     if inputs.live is not None:
         losses = losses.where(inputs.live, 0)
-    loss = (inputs.token_weights * losses).sum()
 
-    token_count = 1 if config.normalizer.normalizer == "sum" else inputs.denominators.tokens
+    penalty, token_count = None, 1 if config.normalizer.normalizer == "sum" else inputs.denominators.tokens
     if penalties and config.has_entropy_bonus:
         weighted = entropy if inputs.fractional_mask is None else entropy * inputs.fractional_mask
-        bonus = config.penalties.entropy_coef / token_count * _entropy_sum(weighted, selected)
-        loss = loss - bonus.to(loss.dtype)
+        penalty = -config.penalties.entropy_coef / token_count * _entropy_sum(weighted, selected)
     if penalties and config.has_z_loss:
         z_loss = config.penalties.z_loss_coef / token_count * tokens.logsumexp.square().sum()
-        loss = loss + z_loss.to(loss.dtype)
-    return Evaluation(loss, tokens, old_logps, full_logps, correction, kl, own_metrics, last.acceptance)
+        penalty = z_loss if penalty is None else penalty + z_loss
+    return Evaluation(
+        losses,
+        inputs.token_weights,
+        penalty,
+        tokens,
+        old_logps,
+        full_logps,
+        correction,
+        kl,
+        own_metrics,
+        last.acceptance,
+    )
+
+
+def gradient_of(config: LossConfig, inputs: LossInputs, stats: Stats, others: frozenset[str], **terms: bool) -> Stats:
+    """The loss's, with respect to the log-probs and `others`. `terms` go to `evaluate`."""
+    # A built-in loss is linear in these two, which the engine may not have yet.
+    if "divergence" in others and stats.divergence is None:
+        stats = stats._replace(divergence=stats.logps)
+    if config.has_two_softmaxes and stats.untempered_logps is None:
+        stats = stats._replace(untempered_logps=stats.logps)
+    names, live = ["logps", *others & stats.others], inputs.live
+
+    def as_the_loss_sees(values: Tensor) -> Tensor:
+        values = values.to(inputs.token_weights.dtype)
+        return values if live is None else values.where(live[:, None] if values.dim() > 1 else live, 0)
+
+    # The hooks keep this small graph out of any activation checkpoint that surrounds the call.
+    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with torch.enable_grad(), hooks, torch.autograd.set_multithreading_enabled(False):
+        leaves = map_tensors(lambda values: values.detach().requires_grad_(), stats)
+        losses, weights, penalty, *_ = evaluate(config, inputs, map_tensors(as_the_loss_sees, leaves), **terms)
+        # Without the weighted sum and its derivative, each chunk takes four launches fewer.
+        roots = [
+            (root, grad)
+            for root, grad in ((losses, weights), (penalty, None))
+            if root is not None and root.requires_grad
+        ]
+        outputs, grad_outputs = zip(*roots, strict=True)
+        logps, *rest = torch.autograd.grad(
+            outputs, [getattr(leaves, name) for name in names], grad_outputs, allow_unused=True
+        )
+    return Stats(torch.zeros_like(stats.logps) if logps is None else logps, **dict(zip(names[1:], rest, strict=True)))
 
 
 def _divergence(config: LossConfig, inputs: LossInputs, stats: Stats) -> Tensor | None:

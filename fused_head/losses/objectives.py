@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import hardtanh
 
 from ..utils.checks import check_bound, check_number
 from .registry import register
@@ -17,6 +18,8 @@ from .terms import sampler_gap
 from .tokens import LOG_RATIO_LIMIT, Tokens, clamp, ratio_of
 
 TOKEN_LEVEL, SEQUENCE_LEVEL = ("token",), ("sequence",)
+# Under more label smoothing, the gradient may be a small difference between the softmax and the uniform target.
+MUCH_SMOOTHING = 0.9
 built_in = partial(register, built_in=True)
 
 
@@ -61,9 +64,11 @@ class Ppo(Clipped):
 
     def surrogate(self, ratio: Tensor, advantages: Tensor) -> Tensor:
         if self.delta is None:
-            # The minimum below, in half the launches: where the clipped term is the lesser, it is a constant.
-            clipped = clamp(ratio.detach(), *self.clip_range)
-            return -advantages * torch.where((ratio.detach() - clipped) * advantages > 0, clipped, ratio)
+            # The minimum below, in half the launches: the clipped term as a constant, and any excess over it. The
+            # clamp's bound lies just under 0, so that an excess of 0 keeps its gradient.
+            clipped, slope = clamp(ratio.detach(), *self.clip_range), -advantages
+            excess = hardtanh(slope * (ratio - clipped), -torch.finfo(ratio.dtype).tiny, math.inf)
+            return torch.addcmul(excess, slope, clipped)
         return -torch.minimum(ratio.clamp(max=self.delta) * advantages, clamp(ratio, *self.clip_range) * advantages)
 
 
@@ -274,23 +279,10 @@ class CrossEntropy:
         check_number("label_smoothing", self.label_smoothing, least=0, most=1)
 
     def __call__(self, tokens: Tokens) -> Tensor:
-        return self.weighted(tokens.logps, tokens._mean_logits, tokens._logsumexp)
-
-    def weighted(
-        self,
-        logps: Tensor,
-        mean_logits: Tensor | None,
-        logsumexp: Tensor | None,
-        target_weights: Tensor | float = 1.0,
-        mean_class_weight: Tensor | float = 1.0,
-    ) -> Tensor:
-        """Under class weights, by which `mean_logits` is weighted too. It is None without smoothing."""
-        losses = -target_weights * logps
-        if mean_logits is None or logsumexp is None:
-            return losses
-        return (1 - self.label_smoothing) * losses + self.label_smoothing * (
-            mean_class_weight * logsumexp - mean_logits
-        )
+        if tokens._mean_logits is None:
+            return -tokens.logps
+        smoothing = self.label_smoothing
+        return (smoothing - 1) * tokens.logps + smoothing * (tokens.logsumexp - tokens._mean_logits)
 
 
 @built_in("clip_cov", "token_mean", needs="batch", levels=TOKEN_LEVEL)
@@ -310,7 +302,7 @@ class ClipCov(Ppo):
 
     def __call__(self, tokens: Tokens) -> Tensor:
         loss, covariance = self.surrogate(tokens.ratio, tokens.advantages), _covariance(tokens)
-        unclipped = loss <= -tokens.ratio * tokens.advantages
+        unclipped = (tokens.ratio - clamp(tokens.ratio, *self.clip_range)) * tokens.advantages <= 0
         eligible = unclipped & (covariance > self.clip_cov_lb) & (covariance < self.clip_cov_ub)
         return loss * ~(eligible & _largest(torch.rand_like(covariance) + eligible, self.clip_cov_ratio))
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import fields
 
 import pytest
 import torch
@@ -50,7 +51,8 @@ def check_head_or_result(program, name):
     with torch.serialization.safe_globals([type(new)]):
         found = torch.load(program.FOLDER / f"{name}.pt", weights_only=True)
     assert type(found) is type(new)
-    assert_same(*({key: each for key, each in vars(one).items() if each is not None} for one in (found, new)))
+    values = [{field.name: getattr(one, field.name) for field in fields(one)} for one in (found, new)]
+    assert_same(*({key: each for key, each in one.items() if each is not None} for one in values))
 
 
 def check_files_open_in_a_new_process(program):

@@ -135,12 +135,11 @@ class Backend(ABC):
         coefficients, row_scale = self._coefficients(chunk.rows, chunk.stats, grad_outputs, largest)
         return LogitsGrad(self._to_gradient(chunk, self.vocabulary, coefficients), row_scale)
 
-    def differentiate_logps(self, chunk: Chunk) -> LogitsGrad:
-        """For log-probs whose gradients are all 1. The usual call takes few launches here."""
-        softmax, multiplier = chunk.stats.softmax, chunk.rows.logit_multiplier
-        if self.store is not Store.EXPONENTIALS or self.capped:
-            return self.differentiate(chunk, Stats(torch.ones_like(multiplier)))
-        return LogitsGrad(self._to_gradient(chunk, self.vocabulary, softmax.rest), (multiplier / softmax.total).neg_())
+    def differentiate_logps(self, chunk: Chunk, grad_logps: Tensor | None = None) -> LogitsGrad:
+        """The same where only the log-probs have gradients, which are all 1 by default."""
+        return self.differentiate(
+            chunk, Stats(torch.ones_like(chunk.rows.logit_multiplier) if grad_logps is None else grad_logps)
+        )
 
     def gradient_by_vocab(
         self, stats: RowStats, grad_outputs: Stats, largest: Tensor | None = None
@@ -207,7 +206,7 @@ class Backend(ABC):
         rest = softmax.rest.clamp(min=1e-20)
         size = parts.full.abs() + parts.kept.abs() + parts.entropy.abs() * (rest.log().abs() + 16)
         size = size.clamp(min=torch.finfo(size.dtype).tiny)
-        if self.capped and rows.class_weights is not None:
+        if self.spec.has_dense_mean and rows.class_weights is not None:
             size = size + parts.mean.abs() * rows.class_weights.abs().max().clamp(min=1e-30) / rest
         size = torch.maximum(size, (parts.target.abs() if largest is None else largest) / rest)
         return table / size * (2**15 / rest), size * rest * (self.softcap_scale / 2**15)

@@ -120,7 +120,7 @@ class TorchBackend(Backend):
             if cutoff is not None:
                 factor.mul_(z >= cutoff[strip, None]).add_(weights.full)
             gradient = u.exp_().mul_(factor)
-            if self.capped and rows.class_weights is not None:
+            if self.spec.has_dense_mean and rows.class_weights is not None:
                 gradient.addcmul_(weights.mean, rows.class_weights)
             out[strip] = gradient.mul_(1 - z.square()) if self.capped else gradient
         write_entries(out, rows.ids[:, None], Coefficients(*coefficients).target[:, None])

@@ -14,7 +14,7 @@ from ..kernels import cutoff, divergence, matmul, picks, rowwise, sampling, spar
 from ..kernels.common import ABSENT, INTERPRETED
 from ..problem import Inputs, Store
 from ..stats import DivergenceSums, RowStats, Softmax, TileSums
-from .base import Backend, Chunk, LogitsPair, Segments, Stored, write_entries
+from .base import Backend, Chunk, LogitsGrad, LogitsPair, Segments, Stored, write_entries
 
 MAXIMUM, REST = TileSums._fields.index("maximum"), TileSums._fields.index("rest")
 STORES = {Store.EXPONENTIALS: matmul.EXPONENTIALS, Store.LOGITS: matmul.LOGITS, Store.EXACT_LOGITS: matmul.LOGITS}
@@ -108,19 +108,38 @@ class TritonBackend(Backend):
         chunk.stats = chunk.stats._replace(truncated=_merged(table, multiplier, softmax.target))
         chunk.stored = chunk.stored._replace(cutoff=cutoffs)
 
+    def differentiate_logps(self, chunk: Chunk, grad_logps: Tensor | None = None) -> LogitsGrad:
+        """The usual call takes one launch here."""
+        if self.store is not Store.EXPONENTIALS or self.capped:
+            return super().differentiate_logps(chunk, grad_logps)
+        row_scale, grads = torch.empty_like(chunk.rows.logit_multiplier), grad_logps
+        grads = grads if grads is None else grads.contiguous()
+        return LogitsGrad(
+            self._finish_exponentials(chunk, self.vocabulary, chunk.stats.softmax.rest, grads, row_scale), row_scale
+        )
+
+    def _finish_exponentials(
+        self, chunk: Chunk, columns: int, rests: Tensor, grads: Tensor | None = None, row_scale: Tensor | None = None
+    ) -> Tensor:
+        rows, softmax, values = chunk.rows, chunk.stats.softmax, chunk.stored.values
+        count = rows.ids.shape[0]
+        launch(
+            rowwise.finish_exponentials, (count,), values, chunk.stored.maxima, rows.ids, rows.logit_multiplier,
+            softmax.target, softmax.base, rests, softmax.total, grads, row_scale, count, columns,
+            values.stride(0), self._tiling.columns, BLOCK=2048,
+        )  # fmt: skip
+        return values[:, :columns]
+
     def _to_gradient(self, chunk: Chunk, columns: int, coefficients: Tensor) -> Tensor:
         rows, softmax, (values, maxima, cutoffs, _) = chunk.rows, chunk.stats.softmax, chunk.stored
         count, stride, tile, dtype = rows.ids.shape[0], values.stride(0), self._tiling.columns, self.spec.dtype
         if self.store is Store.EXPONENTIALS:
-            launch(
-                rowwise.finish_exponentials, (count,), values, maxima, rows.ids, rows.logit_multiplier, softmax.target,
-                softmax.base, coefficients, count, columns, stride, tile, BLOCK=2048,
-            )  # fmt: skip
-            return values[:, :columns]
+            return self._finish_exponentials(chunk, columns, coefficients)
+        class_weights = rows.class_weights if self.spec.has_dense_mean else None
         out = values.view(dtype) if values.itemsize == dtype.itemsize else values.new_empty(values.shape, dtype=dtype)
         launch(
             rowwise.logits_to_gradient, (count, cdiv(columns, 16 * tile)), values, out, maxima, rows.ids,
-            rows.logit_multiplier, softmax.base, cutoffs, coefficients, rows.class_weights if self.capped else None,
+            rows.logit_multiplier, softmax.base, cutoffs, coefficients, class_weights,
             count, columns, stride, self.capped, tile, TILES=16,
         )  # fmt: skip
         return out[:, :columns]
@@ -239,10 +258,10 @@ class TritonBackend(Backend):
         return product(starts, stops, product(firsts, lasts, None, torch.float32), dtype)
 
     def scale(self, matrix: Tensor, factor: Tensor, out: Tensor, add: bool = False) -> Tensor:
-        count, width = matrix.shape
+        (count, width), in_place = matrix.shape, out is matrix and not add
         launch(
             rowwise.scale_rows, (cdiv(count, 16) * cdiv(width, 256),), matrix, factor, out, count, width,
-            matrix.stride(0), factor.stride(0) if factor.dim() else 0, add, ROWS=16, BLOCK=256,
+            matrix.stride(0), factor.stride(0) if factor.dim() else 0, add, in_place, ROWS=16, BLOCK=256,
         )  # fmt: skip
         return out
 

@@ -105,7 +105,7 @@ def sum_tiles_again(
 
 @triton.jit(
     do_not_specialize=["count", "vocabulary"],
-    do_not_specialize_on_alignment=["ids", "multipliers", "targets", "bases", "rests"],
+    do_not_specialize_on_alignment=["ids", "multipliers", "targets", "bases", "rests", "totals", "grads"],
 )
 def finish_exponentials(
     values: tl.tensor,
@@ -115,14 +115,23 @@ def finish_exponentials(
     targets: tl.tensor,
     bases: tl.tensor,
     rests: tl.tensor,
+    totals: tl.tensor,
+    grads: tl.tensor,
+    row_scales: tl.tensor,
     count: int,
     vocabulary: int,
     stride: int,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Write `-rest` into the target's column. In the rare row whose base rose, first bring every tile to that base."""
+    """Write `-rest` into the target's column. In the rare row whose base rose, first bring every tile to that base.
+
+    `row_scales`, if given, gets the factor that makes the row its log-prob's gradient, times any `grads`.
+    """
     row = tl.program_id(0).to(tl.int64)
+    if row_scales is not None:
+        scale = -tl.div_rn(tl.load(multipliers + row), tl.load(totals + row))
+        tl.store(row_scales + row, scale if grads is None else scale * tl.load(grads + row))
     values += row * stride
     own = tl.load(ids + row)
     if maxima is not None:
@@ -191,6 +200,7 @@ def scale_rows(
     stride: int,
     scale_stride: int,
     ADD: tl.constexpr,
+    IN_PLACE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -199,6 +209,8 @@ def scale_rows(
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = (rows < count) & (columns < width)
     scale = tl.load(scales + rows * scale_stride, rows < count)
+    if IN_PLACE:
+        inside &= scale != 1
     product = tl.load(matrix + rows * stride + columns, inside).to(tl.float32) * scale
     if ADD:
         product += tl.load(out + rows * width + columns, inside).to(tl.float32)

@@ -44,17 +44,29 @@ def backward(
     stats: RowStats,
     saved: list[Saved],
     grad_outputs: Stats,
-    warning: WarnOnce | None,
+    *,
+    factor: Tensor | float | None = None,
+    warning: WarnOnce | None = None,
     teacher_changed: bool = False,
 ) -> Gradients:
     """What was `saved` is taken out of its list, so that it is freed before the gradients take their memory.
 
     The dense schedule overwrites it, and may return it as the gradients. Without it, the logits are computed again.
+    `factor` is given if `grad_outputs` is known to be that multiple of the prediction.
     """
     spec = plan.spec
-    if spec.may_wait and plan.schedule is not Schedule.SPARSE:
+    if isinstance(factor, Tensor) and (plan.forward_only or not spec.may_wait):
+        # A NaN may lie in a row that was skipped, or stand for a bad value that the prediction did not see.
+        nans = grad_outputs.nan_or_zero(stats)
+        factor, grad_outputs = factor + nans, grad_outputs._replace(logps=grad_outputs.logps + nans)
+        if plan.schedule is Schedule.FORWARD_ONLY:
+            return Gradients.full(inputs, spec, nans)
+    if (
+        spec.may_wait
+        and plan.schedule is not Schedule.SPARSE
+        and (unexpected := grad_outputs.others - plan.other_grads)
+    ):
         # A term with a coefficient of 0 should not cost the work that was done ahead.
-        unexpected = grad_outputs.others - plan.other_grads
         zeros = dict.fromkeys(name for name in unexpected if not getattr(grad_outputs, name).any())
         grad_outputs = grad_outputs._replace(**zeros)  # type: ignore[arg-type]
     with torch.cuda.device_of(inputs.hidden):
@@ -63,10 +75,10 @@ def backward(
         if isinstance(kept := saved.pop(), sparse.Saved):
             gradients = sparse.backward(backend, stats, kept, grad_outputs)
         elif kept is not None:
-            sums = dense.backward(backend, plan, stats, kept, grad_outputs)
+            sums = dense.backward(backend, plan, stats, kept, grad_outputs, factor)
             kept = None
             gradients = sums and sums.finish()
-            if gradients is None and warning and stats.with_nans(grad_outputs.logps).isfinite().all():
+            if gradients is None and warning and (not spec.may_wait or grad_outputs.nan_or_zero(stats) == 0):
                 warning.warn()
         del kept
         if gradients is None and teacher_changed:
@@ -78,7 +90,7 @@ def backward(
             # A recomputation copies the operands for itself, so this pass's copies must go.
             backend = backend_for(inputs, spec, plan.store)
             gradients = recompute.backward(inputs, spec.with_known_top(), stats, grad_outputs)
-        if grad_outputs.mean_logits is not None and spec.rows and not spec.has_capped_mean:
+        if grad_outputs.mean_logits is not None and spec.rows and not spec.has_dense_mean:
             add_uncapped_gradient(backend, grad_outputs.mean_logits, *gradients)
     if gradients.hidden is None:
         return gradients

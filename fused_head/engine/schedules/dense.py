@@ -3,8 +3,9 @@
 1. The forward pass computes a chunk's softmax, asks the caller for a prediction of its outputs' gradients, and adds
    the chunk's parts of dX and dW to their sums. The next chunk overwrites it.
 2. The last chunk is kept, and waits for the real gradient. So a call of one chunk predicts nothing.
-3. The backward pass checks that the real gradient is a multiple of the prediction, multiplies the sums by that factor
-   and adds the last chunk. If it is no such multiple, the logits are computed again.
+3. The backward pass multiplies the sums by the factor from the prediction to the real gradient, and adds the last
+   chunk. For a loss of ours that factor is the loss's own gradient. For any other it is fitted and checked, and if
+   there is no such factor, the logits are computed again.
 
 If only the log-probs have a gradient, a row of dX is that number times a fixed vector. So dX's matmul needs no
 prediction, and keeps the GPU busy while the CPU makes one for dW.
@@ -46,19 +47,19 @@ def forward(backend: Backend, plan: Plan, prediction: GradPrediction) -> tuple[l
 
     hidden_grad, head_grad = HiddenGrad.empty(backend, last.stop), HeadGrad(backend, plan.weight_sum_dtype)
     predictor, stats = _Predictor(backend, plan, prediction, head_grad), []
-    # The last chunk's dX keeps the GPU busy: during the check if there is one, and otherwise during the loss.
-    has_check = last.start > 0 and (plan.spec.grads.head or not plan.only_logps)
+    # The last chunk's dX keeps the GPU busy: during any check of a prediction, and otherwise during the loss.
+    predicts = last.start > 0 and (plan.spec.grads.head or not plan.only_logps)
     chunk: Chunk | None
     for rows in plan.chunks:
         # The earlier chunk's teacher and gradient must be freed first.
         chunk = grad = None
         chunk = forward_chunk(backend, rows, buffer, gradient_follows=rows != last and not prediction.reads_divergence)
-        if rows == last and has_check:
+        if rows == last and predicts:
             predictor.end_sequence(rows, chunk)
         elif plan.only_logps:
             grad = backend.differentiate_logps(chunk)
             hidden_grad.write(rows, grad)
-            if has_check:
+            if predicts:
                 predictor.add_to_head(rows, chunk, grad)
         else:
             grad = chunk_gradient(backend, chunk, predictor.predict(rows, chunk))
@@ -68,7 +69,7 @@ def forward(backend: Backend, plan: Plan, prediction: GradPrediction) -> tuple[l
 
     assert chunk is not None
     return stats, Saved(
-        last_chunk=chunk.stored if has_check else None,
+        last_chunk=chunk.stored if predicts else None,
         last_grad=grad if plan.spec.grads.head else None,
         hidden_sums=hidden_grad.sums,
         row_scale=hidden_grad.row_scale,
@@ -77,14 +78,20 @@ def forward(backend: Backend, plan: Plan, prediction: GradPrediction) -> tuple[l
     )
 
 
-def backward(backend: Backend, plan: Plan, stats: RowStats, saved: Saved, grad_outputs: Stats) -> GradSums | None:
+def backward(
+    backend: Backend, plan: Plan, stats: RowStats, saved: Saved, grad_outputs: Stats, factor: Tensor | float | None
+) -> GradSums | None:
     """None if what the forward pass prepared does not fit `grad_outputs`."""
     if plan.only_logps and grad_outputs.others:
         return None
     if plan.store is Store.EXPONENTIALS and grad_outputs.entropy is not None:
         return None
     last, grad = plan.chunks[-1], saved.last_grad
-    checked_factor = _check(backend.inputs, stats, saved.predicted, grad_outputs, last)
+    check = None
+    if factor is None and plan.relies_on_prediction:
+        if not plan.spec.may_wait:
+            return None
+        check = _check(backend.inputs, stats, saved.predicted, grad_outputs, last)
     head_grad = HeadGrad(backend, plan.weight_sum_dtype, saved.head_sums)
     hidden_grad = HiddenGrad(backend, saved.hidden_sums, saved.row_scale)
     rows = backend.rows.at(last)
@@ -98,14 +105,14 @@ def backward(backend: Backend, plan: Plan, stats: RowStats, saved: Saved, grad_o
         row_scale = hidden_grad.row_scale
         grad = grad.times(grad_outputs.logps[last]) if row_scale is None else grad._replace(row_scale=row_scale)
 
-    if (factor := checked_factor()) is None:
+    if check and (factor := check()) is None:
         return None
+    if factor is not None and last.start and not plan.only_logps:
+        hidden_grad.scale_first(factor)
     if grad and last.start:
-        head_grad.add(rows.hidden, grad, factor)
+        head_grad.add(rows.hidden, grad, 1.0 if factor is None else factor)
     elif grad:
         head_grad.write_all(rows.hidden, grad)
-    if last.start and not plan.only_logps:
-        hidden_grad.scale_first(factor)
     return GradSums(hidden_grad, head_grad)
 
 
@@ -160,8 +167,6 @@ def _check(
     inputs: Inputs, stats: RowStats, predicted: Stats | None, arrived: Stats, last: slice
 ) -> Callable[[], float | None]:
     """Starts the check of all rows but the `last` chunk's. The result gives the sums' factor, or None if it fails."""
-    if predicted is None and last.stop == arrived.logps.shape[0]:
-        return lambda: 1.0
     arrived = arrived._replace(logps=stats.with_nans(arrived.logps))
     if predicted is None:
         any_skipped_row_has_one = read_later(arrived.at(slice(last.stop, None)).nonzero_rows().any())

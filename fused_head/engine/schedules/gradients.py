@@ -9,6 +9,7 @@ from torch import Tensor
 from ..backends import Backend, LogitsGrad, matmul
 from ..devices import slices
 from ..memory import BIAS_COLUMNS, rows_written_at_once
+from ..problem import Inputs, Spec
 from ..stats import concatenated
 
 
@@ -16,6 +17,11 @@ class Gradients(NamedTuple):
     hidden: Tensor | None
     weight: Tensor | None = None
     bias: Tensor | None = None
+
+    @classmethod
+    def full(cls, inputs: Inputs, spec: Spec, value: Tensor) -> "Gradients":
+        pairs = zip((inputs.hidden.shape, inputs.weight.shape, inputs.weight.shape[:1]), spec.grads, strict=True)
+        return cls(*(value.new_empty(shape, dtype=dtype).fill_(value) if dtype else None for shape, dtype in pairs))
 
 
 class HiddenGrad:
@@ -72,19 +78,28 @@ class HeadGrad:
     def __init__(self, backend: Backend, dtype: torch.dtype | None, sums: HeadMatrices | None = None) -> None:
         self._backend, self._spec, self._dtype, self.sums = backend, backend.spec, dtype, sums
 
-    def add(self, hidden: Tensor, grad: LogitsGrad, factor: float = 1.0) -> None:
-        """Multiply the sums by `factor` and add a chunk of tokens, with one rounding."""
+    def add(self, hidden: Tensor, grad: LogitsGrad, factor: Tensor | float = 1.0) -> None:
+        """Multiply the sums by `factor` and add a chunk of tokens. Only a number can share that sum's rounding."""
         if not self._spec.grads.head:
             return
-        if self.sums and self.sums.scale is not None and factor != 1:
-            self.sums = self.sums._replace(scale=self.sums.scale * abs(factor))
-            factor = math.copysign(1, factor)
+        if self.sums and self.sums.scale is not None and (isinstance(factor, Tensor) or factor != 1):
+            sign = factor.sign() if isinstance(factor, Tensor) else math.copysign(1, factor)
+            self.sums, factor = self.sums._replace(scale=self.sums.scale * (sign * factor)), sign
+        if isinstance(factor, Tensor):
+            self._multiply(factor)
+            factor = 1.0
         operands = self.operands(hidden, grad.row_scale)
         if self.sums is None:
             self.sums, factor = self._empty(self._dtype)._replace(scale=operands.scale), 0.0
         for sums, operand in zip(self.sums[:2], operands[:2], strict=True):
             if sums is not None and operand is not None:
                 matmul(grad.matrix.T, operand, sums, beta=factor)
+
+    def _multiply(self, factor: Tensor) -> None:
+        """On the Triton back end, a factor of 1 takes no pass over the sums."""
+        for sums in self.sums[:2] if self.sums else ():
+            if sums is not None:
+                self._backend.scale(sums, factor, sums)
 
     def add_sums(self, other: "HeadGrad", factor: Tensor) -> None:
         """Add `factor` times the sums of `other`, and take their memory if there are none here yet."""
@@ -166,9 +181,7 @@ class HeadGrad:
         scale = least.clamp(min=torch.finfo(least.dtype).tiny)
         if self.sums and self.sums.scale is not None:
             scale = scale.maximum(self.sums.scale)
-            for sums in self.sums[:2]:
-                if sums is not None:
-                    self._backend.scale(sums, self.sums.scale / scale, sums)
+            self._multiply(self.sums.scale / scale)
             self.sums = self.sums._replace(scale=scale)
         return scale
 

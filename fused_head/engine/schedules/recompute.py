@@ -24,8 +24,7 @@ def backward(inputs: Inputs, spec: Spec, stats: RowStats, grad_outputs: Stats) -
         count = len(rows)
         gathered = rows if count <= WORTH_GATHERING * spec.rows and not spec.options.max_workspace else None
     if count == 0:
-        pairs = zip((inputs.hidden.shape, inputs.weight.shape, inputs.weight.shape[:1]), spec.grads, strict=True)
-        return Gradients(*(inputs.ids.new_zeros(shape, dtype=dtype) if dtype else None for shape, dtype in pairs))
+        return Gradients.full(inputs, spec, inputs.logit_multiplier.new_zeros(()))
     if gathered is not None:
         inputs, stats, grad_outputs = inputs.at(gathered), stats.at(gathered), grad_outputs.at(gathered)
 

@@ -104,7 +104,7 @@ def _gradient(backend: Backend, saved: Saved, stats: RowStats, grad_outputs: Sta
         target *= (1 - stats.softmax.target.square()) * spec.softcap_scale
     columns = rows.ids.clamp(0, last_column)
     ids[:, 0], values[:, 0] = columns, target.masked_fill_(columns != rows.ids, 0)
-    if spec.has_capped_mean and grad_outputs.mean_logits is not None:
+    if spec.has_dense_mean and grad_outputs.mean_logits is not None:
         more_ids, more_values = sampled_capped_gradient(backend, grad_outputs.mean_logits)
         return torch.cat([ids, more_ids], 1), torch.cat([values, more_values], 1)
     return ids, values

@@ -43,7 +43,9 @@ def support_stats(inputs: Inputs, plan: Plan) -> Stats:
     if "log_sum_sq_probs" in spec.outputs:
         stats = stats._replace(log_sum_sq_probs=(2 * logps.detach()).logsumexp(1))
     stats = map_tensors(lambda output: output.to(product.dtype), stats)
-    return stats._replace(is_top1=own >= logps.amax(1)) if "is_top1" in spec.outputs else stats
+    if "is_top1" not in spec.outputs:
+        return stats
+    return stats._replace(is_top1=own > logps.masked_fill(support == inputs.ids[:, None], -torch.inf).amax(1))
 
 
 class _PickedProducts(torch.autograd.Function):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import Head
-from ...cross_entropy import CrossEntropyOptions, cross_entropy
+from ...cross_entropy import CrossEntropy
 from ...options import checked_engine_options
 from ...utils.checks import check_choice, check_flag, check_number
 
@@ -58,20 +58,20 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
         """The loss, or a `CrossEntropyOutput` if any of the `return_` options is set."""
         given, options = vars(self), self._options()
         head = Head(lin_weight, bias=bias, softcap=given["softcap"])
-        loss, z_loss, stats = cross_entropy(_input, head, target, None, given["ce_weight"], options)
+        loss, z_loss, outputs = options(_input, head, target, None, given["ce_weight"], {})
         live = target.ne(given["ignore_index"])
         # Liger's mean of no tokens is 0.
         output = CrossEntropyOutput(torch.where(live.any(), loss, 0) if options.reduction == "mean" else loss)
         if given["return_z_loss"]:
-            output.z_loss = (torch.zeros_like(loss) if z_loss is None else z_loss.detach()).to(_input.dtype)
-        if stats.is_top1 is not None:
-            correct = stats.is_top1.float()
+            output.z_loss = (torch.zeros_like(loss) if z_loss is None else z_loss).to(_input.dtype)
+        if "is_top1" in outputs:
+            correct = outputs["is_top1"].float()
             output.token_accuracy = correct if options.reduction == "none" else correct.sum() / live.sum()
-        if stats.picked_ids is not None:
-            output.predicted_tokens = torch.where(live, stats.picked_ids[..., 0].long(), -1)
+        if "picked_ids" in outputs:
+            output.predicted_tokens = torch.where(live, outputs["picked_ids"][..., 0].long(), -1)
         return output if given["return_z_loss"] or options.outputs else output.loss
 
-    def _options(self) -> CrossEntropyOptions:
+    def _options(self) -> CrossEntropy:
         given = vars(self)
         check_number("label_smoothing", given["label_smoothing"], least=0, most=1)
         check_number("lse_square_scale", given["lse_square_scale"], least=0)
@@ -81,7 +81,7 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
         for name in FLAGS:
             check_flag(name, given[name])
         outputs = {"is_top1": given["return_token_accuracy"], "picked_ids": given["return_predicted_tokens"]}
-        return CrossEntropyOptions(
+        return CrossEntropy(
             given["reduction"],
             given["ignore_index"],
             given["label_smoothing"],
