@@ -71,7 +71,7 @@ def under_own_loss(job, logps_of):
     return step_of(job, forward)
 
 
-def policy_loss(job, package=fused_head):
+def policy_loss(job, package=fused_head, wrap=lambda forward: forward):
     data, inputs = data_for(job.workload), inputs_for(job)
     loss_fn = package.PolicyLoss(job.loss_type, **dict(job.options))
 
@@ -79,7 +79,7 @@ def policy_loss(job, package=fused_head):
         out = loss_fn(hidden, package.Head(weight, softcap=data.softcap), data.ids, mask=data.mask, **inputs)
         return out.loss, out.logps
 
-    return step_of(job, forward)
+    return step_of(job, wrap(forward))
 
 
 def mean_cross_entropy(job, loss_of):
@@ -92,6 +92,22 @@ def linear_cross_entropy(job, package=fused_head):
     return mean_cross_entropy(job, partial(package.linear_cross_entropy, **dict(job.options)))
 
 
+def whole_graph(function, package):
+    if package is fused_head:
+        # Dynamo refuses a function once it has compiled it eight times.
+        torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def compiled_policy_loss(job, package=fused_head):
+    """The graph returns the log-probs beside the loss."""
+    return policy_loss(job, package, partial(whole_graph, package=package))
+
+
+def compiled_cross_entropy(job, package=fused_head):
+    return mean_cross_entropy(job, whole_graph(package.linear_cross_entropy, package))
+
+
 def before_hopper(job, package=fused_head):
     """The first matmul as an A100 or an L40 runs it: their tile, and loads through pointers."""
     if package is not fused_head:
@@ -102,9 +118,10 @@ def before_hopper(job, package=fused_head):
 
 def captured(job, package=fused_head):
     """The whole step in a CUDA graph."""
+    step = (linear_cross_entropy if job.loss_type == "cross_entropy" else policy_loss)(job, package)
     if DEVICE != "cuda":
-        return policy_loss(job, package)
-    step, graph, stream = policy_loss(job, package), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        return step
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step()

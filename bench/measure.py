@@ -19,6 +19,14 @@ def finished(step):
         torch.cuda.synchronize()
 
 
+def repeated(step, calls):
+    def steps():
+        for _ in range(calls):
+            step()
+
+    return step if calls == 1 else steps
+
+
 def seconds(step):
     start = time.perf_counter()
     finished(step)

@@ -109,8 +109,17 @@ def cut_cross_entropy(job):
     return under_own_loss(job, lambda *arguments: -linear_cross_entropy(*arguments, **options))
 
 
+def _full_cross_entropy(hidden, weight, ids):
+    return torch.nn.functional.cross_entropy((hidden @ weight.T).float(), ids)
+
+
+def full_cross_entropy(job):
+    _require(job, cpu=True)
+    return mean_cross_entropy(job, _full_cross_entropy)
+
+
 def full_cross_entropy_compiled(job):
-    return mean_cross_entropy(job, _compiled(lambda x, w, y: torch.nn.functional.cross_entropy((x @ w.T).float(), y)))
+    return mean_cross_entropy(job, _compiled(_full_cross_entropy))
 
 
 def quack(job):

@@ -19,7 +19,7 @@ from . import contenders, earlier, measure, peers
 MEMORY = 10 * 2**30
 # What is not compiled by then is left to its row.
 SECONDS = 60
-COMPILE_NOTHING_MORE = (peers.full_logits, contenders.captured)
+COMPILE_NOTHING_MORE = (peers.full_logits, peers.full_cross_entropy, contenders.captured)
 SLOW_IMPORTS = ("torch._inductor.compile_fx", "trl.kernels", "liger_kernel.transformers")
 
 

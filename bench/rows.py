@@ -36,7 +36,10 @@ MANY = 7
 
 @dataclass(frozen=True)
 class Row:
-    """`rounds` is the least number of timed steps. `rival` is a peer that takes turns with the row."""
+    """`rounds` is the least number of timed steps. `rival` is a peer that takes turns with the row.
+
+    A timed step is that many `calls` back to back, so that the CPU's work on one overlaps the GPU's on another.
+    """
 
     table: str
     name: str
@@ -44,6 +47,7 @@ class Row:
     contender: Callable = contenders.policy_loss
     rounds: int = 3
     rival: Callable | None = None
+    calls: int = 1
 
     @property
     def ours(self):
@@ -67,6 +71,17 @@ def cross_entropy():
             2 * MANY + 1,
         )
         yield from ((f"{tokens}: {name}", plain, peer) for name, peer in CROSS_ENTROPY_PEERS.items())
+
+
+def graphs():
+    plain, ours = job("cross_entropy"), contenders.compiled_policy_loss
+    yield "cross-entropy, fullgraph", plain, contenders.compiled_cross_entropy, MANY, peers.quack
+    yield "cross-entropy, CUDA graph", plain, contenders.captured, MANY
+    yield "grpo, fullgraph", job(), ours, MANY
+    yield "grpo, CUDA graph", job(), contenders.captured, MANY
+    # The other objectives of single tokens have the formula of one of these.
+    yield from ((f"{kind}, fullgraph", job(kind), ours, MANY) for kind in ("cispo", "sapo", "dppo_kl", "reinforce"))
+    yield "dro, fullgraph", job("dro", dro_beta=0.5), ours, MANY
 
 
 def sampled():
@@ -106,6 +121,7 @@ def budgets():
 
 def modes():
     yield "token_stats under the caller's loss", job(), contenders.token_stats, MANY
+    yield "the loss divided by 3", job(loss_scale=1 / 3), contenders.policy_loss, MANY
     yield "frozen head", job(mode="frozen")
     yield "no gradient", job(mode="score")
     yield 'backend="torch"', job(backend="torch")
@@ -165,14 +181,28 @@ def small():
         yield from ((f"{name}: {peer}", job(on=on), PEERS[peer]) for peer in list(PEERS)[:2])
 
 
+def short():
+    on, plain = Workload(sequences=1, length=512, width=1024), contenders.linear_cross_entropy
+    for kind, ours, peer in (
+        ("cross_entropy", plain, peers.full_cross_entropy),
+        ("dapo", contenders.policy_loss, peers.full_logits),
+    ):
+        for name, contender in (
+            ("fused_head", ours),
+            ("fused_head in a CUDA graph", contenders.captured),
+            ("full logits, eager", peer),
+        ):
+            yield f"{kind}: {name}", job(kind, on=on), contender, 2 * MANY + 1, None, 20
+
+
 def in_running_order(rows):
     """Rows that share a workload are adjacent, and so are those that share an answer, so each is built once."""
     workloads, questions = [row.job.workload for row in rows], [row.job.question for row in rows]
     return sorted(rows, key=lambda row: (workloads.index(row.job.workload), questions.index(row.job.question)))
 
 
-TABLES = (reference, cross_entropy, sampled, distillation, teachers_top, budgets, modes, recipes, shapes)
-TABLES += (scaling, heads, small)
+TABLES = (reference, cross_entropy, graphs, sampled, distillation, teachers_top, budgets, modes, recipes, shapes)
+TABLES += (scaling, heads, small, short)
 ROWS = [Row(table.__name__, *row) for table in TABLES for row in table()]
 PLACES = {(row.table, row.name): index for index, row in enumerate(ROWS)}
 

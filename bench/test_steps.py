@@ -88,7 +88,7 @@ def companions(row, found):
 def has_peak(row):
     """A graph's replay allocates nothing, and the CPU's count of memory cannot see into compiled code."""
     name = row.contender.__name__
-    return name != "captured" and (DEVICE == "cuda" or not name.endswith(("compiled", "liger_grpo")))
+    return name != "captured" and (DEVICE == "cuda" or not ("compiled" in name or name == "liger_grpo"))
 
 
 def measured(row, step):
@@ -99,6 +99,8 @@ def measured(row, step):
         if name in steps and has_peak(row):
             found[key] = with_peak(steps[name], DEVICE)[1] / 2**30
     steps["floor"] = floor_for(row.job.workload, row.job.whole_teacher)
+    calls = row.calls if DEVICE == "cuda" else 1
+    steps = {name: measure.repeated(each, calls) for name, each in steps.items()}
     once = {name: measure.device_seconds(each) for name, each in steps.items()}
     if once.get("earlier", 0) > MUCH_SLOWER * once["row"]:
         del steps["earlier"]
@@ -108,7 +110,8 @@ def measured(row, step):
         if name in times:
             found[key] = measure.median_ratio(times["row"], times[name])
     found["ratio"] /= row.job.loops or 1
-    return found | dict(ms=1e3 * median(times["row"]), baseline_ms=1e3 * median(times["floor"]), rounds=rounds)
+    ms, baseline_ms = (1e3 * median(times[name]) / calls for name in ("row", "floor"))
+    return found | dict(ms=ms, baseline_ms=baseline_ms, rounds=rounds)
 
 
 @pytest.fixture(scope="module")
