@@ -32,7 +32,9 @@ MAY_IMPORT = {
     "inputs": {"utils", *(f"engine.{name}" for name in fused_head.engine.__all__)},
     "losses": {"utils", "inputs", *(f"engine.{name}" for name in fused_head.engine.__all__)},
     **{name: {"utils", "engine", "inputs", "losses", *API} for name in API},
+    "lazy": {"utils", "engine", "inputs.modules", *API},
     "integrations": {
+        "lazy",
         *fused_head.__all__,
         *(
             "utils",

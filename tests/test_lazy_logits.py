@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fused_head import accelerate_model, detach
+from fused_head.profile.peak import with_peak
 
 from .cases import DEVICE
 from .lazy_cases import VOCABULARY, Model, check, formations, outcome, pair
@@ -55,6 +56,19 @@ def test_reads_of_the_same_rows_share_a_pass(backend, matmuls, loss, count):  # 
     ours.head.bias = None
     loss(ours(inputs), ids).backward()
     assert sum(matmuls) == count * ids.numel() * ours.head.weight.numel()
+
+
+def test_memory_has_no_term_of_tokens_times_vocabulary():
+    model = nn.Sequential(nn.Linear(8, 4096)).to(DEVICE)
+    accelerate_model(model, head=model[0], engine_options={"chunk_size": 16})
+    inputs, ids = torch.randn(4, 256, 8, device=DEVICE), torch.zeros(4, 256, dtype=torch.long, device=DEVICE)
+
+    def step():
+        logits = (model(inputs) / 4).float()
+        (loss_of(logits, ids) + smoothed(logits[:, 1:].contiguous(), ids[:, 1:])).backward()
+
+    step()
+    assert with_peak(step, DEVICE)[1] < ids.numel() * 4096
 
 
 def test_a_warning_names_each_operation_once():

@@ -6,7 +6,7 @@ place, hooks and autograd functions need nothing from us but the right entries.
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, Self
 from weakref import WeakSet
@@ -14,6 +14,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 aten = torch.ops.aten
@@ -27,9 +28,11 @@ _thread = threading.local()
 
 @contextmanager
 def deferring() -> Iterator[None]:
+    """No work is done in here, so a mode that counts operators or memory is shown none."""
     _thread.defers = True
     try:
-        yield
+        with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
+            yield
     finally:
         _thread.defers = False
 

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ..engine import Head, LowRankHead
 from .deferred import Deferred, Entries, Snapshot, deferring
+from .graph_input import GraphInput, as_plain_tensor, is_entering_graph
 from .guard import STALE
 from .reads import READS, answer, cross_entropy_with
 from .record import COMMUTATIVE, IN_PLACE, METADATA, RULES, HeadCall, Record, name_of, recorded
@@ -55,12 +56,12 @@ class Note(NamedTuple):
     has_gradient: bool
 
 
-class LazyLogits(Deferred):
+class LazyLogits(GraphInput):
     @classmethod
-    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        if not is_entering_graph():
             return intercept(func, args, kwargs or {})
+        return as_plain_tensor(func, args, kwargs or {})
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self._read().clone().requires_grad_(self.requires_grad)
@@ -73,7 +74,8 @@ def lazy_logits(record: Record, dtype: torch.dtype) -> Tensor:
     operands = record.hidden, head.weight, head.bias, record.low_rank, up
     if torch.compiler.is_dynamo_compiling():
         return traced_logits(_linear(dtype, *operands), record)
-    logits = _Linear.apply(record, dtype, *operands)
+    with deferring():
+        logits = _Linear.apply(record, dtype, *operands)
     with torch._C.DisableTorchFunctionSubclass():
         if record.weight_guard is not None:
             record.weight_guard.expire_at_next_step(record.call, logits._memory.entries)
@@ -129,13 +131,19 @@ class _Linear(torch.autograd.Function):
         return None, None, d_hidden, d_weight, d_bias, d_low_rank, d_up
 
 
+@torch.compiler.disable
 def intercept(func: Any, args: Any, kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return _intercept(func, args, kwargs)
+
+
+def _intercept(func: Any, args: Any, kwargs: Any) -> Any:
     name = name_of(func)
     if name in METADATA:
         return func(*args, **kwargs)
     operands = args[::-1] if name in COMMUTATIVE and len(args) == 2 and not hasattr(args[0], "_note") else args
     if not args and "input" in kwargs:
-        return intercept(func, (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"})
+        return _intercept(func, (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"})
     record = record_of(operands[0]) if operands else None
     result = None if record is None or name not in READS else _answered(func, name, record, args[0], args[1:], kwargs)
     if result is not None:

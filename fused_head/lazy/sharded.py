@@ -27,10 +27,8 @@ def sharded_logits(record: Record, dtype: torch.dtype, mesh: Any) -> Tensor:
 
 class ShardedLogits(DTensor):
     @classmethod
-    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            return intercept(func, args, kwargs or {})
+        return intercept(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

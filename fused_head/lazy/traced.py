@@ -28,14 +28,14 @@ class TracedLogits(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
         if _binds_method(func):
-            return lambda *others, **keywords: _intercept(_method(name), name, (*args, *others), keywords)
+            return lambda *others, **keywords: _intercept(name, name, (*args, *others), keywords)
         if name in METADATA:
-            return _on_real(func, args, kwargs)
+            return on_real(func, args, kwargs)
         if torch.compiler.is_dynamo_compiling():
             return _intercept(func, name, args, kwargs)
         if args and isinstance(args[0], cls):
             _RETURNED.warn_of_full_logits(args[0].shape, args[0].device)
-        return _on_real(func, args, kwargs)
+        return on_real(func, args, kwargs)
 
 
 def _intercept(func: Any, name: str, args: Any, kwargs: Any) -> Any:
@@ -49,9 +49,7 @@ def _intercept(func: Any, name: str, args: Any, kwargs: Any) -> Any:
         if result is not None:
             return result
     lazy_operands = [operand for operand in tree_leaves((args, kwargs)) if isinstance(operand, TracedLogits)]
-    if _is_operator_in_python(func):
-        args = tree_map_only(TracedLogits, lambda each: _on_real(Tensor.view_as, (each, each), {}), args)
-    result, records = _on_real(func, args, kwargs), None
+    result, records = on_real(func, args, kwargs), None
     if record is not None and (name in RULES or name in IN_PLACE):
         records = recorded(name, record, result, others, kwargs)
     if records is None or name in IN_PLACE:
@@ -67,8 +65,16 @@ def _intercept(func: Any, name: str, args: Any, kwargs: Any) -> Any:
     return _noted(logits, records) if name in IN_PLACE or result is logits else traced_logits(result, records)
 
 
-def _on_real(func: Any, args: Any, kwargs: Any) -> Any:
+def on_real(func: Any, args: Any, kwargs: Any) -> Any:
+    """As on plain tensors. `func` may be the name of a method."""
+    if isinstance(func, str):
+        with torch._C.DisableTorchFunctionSubclass():
+            return getattr(args[0], func)(*args[1:], **kwargs)
+    if torch.compiler.is_dynamo_compiling() and _binds_method(func):
+        return lambda *others, **keywords: on_real(name_of(func), (*args, *others), keywords)
     with torch._C.DisableTorchFunctionSubclass():
+        if torch.compiler.is_dynamo_compiling() and _is_operator_in_python(func):
+            args = tree_map_only(Tensor, lambda operand: operand.view_as(operand), args)
         return func(*args, **kwargs)
 
 
@@ -76,10 +82,6 @@ def _on_real(func: Any, args: Any, kwargs: Any) -> Any:
 def _binds_method(func: Any) -> bool:
     """Dynamo hands us the lookup of a method that is written in Python, and not its call."""
     return func.__name__ == "__get__" and isfunction(func.__self__)
-
-
-def _method(name: str) -> Callable[..., Any]:
-    return lambda logits, *args, **kwargs: getattr(logits, name)(*args, **kwargs)
 
 
 @torch.compiler.assume_constant_result
@@ -182,7 +184,7 @@ class UnformedLogits(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if name_of(func) in METADATA and name_of(func) not in ("requires_grad", "grad_fn", "stride", "is_contiguous"):
-            return _on_real(func, args, kwargs or {})
+            return on_real(func, args, kwargs or {})
         args, kwargs = tree_map_only(UnformedLogits, _lazy_again, (args, kwargs or {}))
         return func(*args, **kwargs)
 

@@ -1,11 +1,13 @@
 """Whether a call may wait for the device."""
 
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch._dynamo.comptime import ComptimeContext, comptime
 
+Value = TypeVar("Value")
 _tracing = threading.local()
 
 
@@ -33,6 +35,25 @@ def _note_graph_breaks(context: ComptimeContext) -> None:
 @torch.compiler.assume_constant_result
 def _forbids_graph_breaks() -> bool:
     return _tracing.forbids_graph_breaks
+
+
+def once_for_graph(function: Callable[[Any], Value], module: Any) -> Value:
+    """`function(module)`. Dynamo runs it once, on the real module, and takes the result for a constant."""
+    if not torch.compiler.is_dynamo_compiling():
+        return function(module)
+    comptime(_note_result)
+    return _noted_result()
+
+
+def _note_result(context: ComptimeContext) -> None:
+    """Before torch 2.13, `assume_constant_result` takes no module."""
+    variables = tracer_of(context).symbolic_locals
+    _tracing.result = variables["function"].get_function()(variables["module"].realize().value)
+
+
+@torch.compiler.assume_constant_result
+def _noted_result() -> Any:
+    return _tracing.result
 
 
 def untraceable(what: str, remedy: str = "Compile without fullgraph, or run it outside the graph") -> ValueError:

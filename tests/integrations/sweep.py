@@ -10,6 +10,7 @@ import warnings
 from collections import Counter
 from contextlib import suppress
 
+import numpy
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
@@ -22,7 +23,7 @@ from .models import batch, gradient_error, gradients
 TASKS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
 NAMES = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES", {}).values() for task in TASKS]
 CLASSES = sorted({name for names in NAMES for name in names if isinstance(name, str)})
-VOCABULARY, MOST_PARAMETERS = 131, 8_000_000
+VOCABULARY, MOST_PARAMETERS = 131, 30_000_000
 SIZES = {
     32: "hidden_size d_model n_embd embed_dim dim emb_dim embedding_size word_embed_proj_dim d_embed lru_width "
     "out_hidden_size projection_dim encoder_hidden_size output_dim true_hidden_size intra_bottleneck_size "
@@ -45,25 +46,32 @@ SIZES = {
     "unpadded_vocab_size",
 }
 SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()}
+MISSING = {name: SIZE_OF[name] for name in ("head_dim", "num_key_value_heads", "num_experts_per_tok", "vocab_size")}
+MISSING |= dict(pad_token_id=1, image_token_index=100, n_routed_experts=4, n_shared_experts=1, sliding_window=4)
+OTHERS = dict(use_cache=False, mamba_d_head=16, qk_head_dim=16, default_language="en_XX")
 
 
-def shrink(config, keeps_heads):
-    """With `keeps_heads` the heads' own width stays, on which some families' rotary sections depend."""
+def shrink(config, fills_gaps):
+    """With `fills_gaps`, settings that have no default get one too."""
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = 1
     layers = vars(config).get("num_hidden_layers")
     for name, value in list(vars(config).items()):
         new = value
         if isinstance(value, transformers.PretrainedConfig):
-            shrink(value, keeps_heads)
-        elif name in SIZE_OF and type(value) is int and not (keeps_heads and "head_dim" in name):
+            shrink(value, fills_gaps)
+        elif name in SIZE_OF and type(value) is int:
             new = min(SIZE_OF[name], value) if SIZE_OF[name] < 8 else SIZE_OF[name]
         elif name.endswith(("token_id", "token_index")) and type(value) is int and value >= VOCABULARY:
             new = 1 if "pad" in name else 100 + len(name)
         elif isinstance(value, list) and len(value) == layers:
             new = [value[0], value[-1]]
-        elif name in ("pad_token_id", "decoder_start_token_id") and value is None:
-            new = 1
-        elif name == "mamba_d_head" or name == "qk_head_dim":
-            new = 16
+        elif value is None and name in MISSING and fills_gaps:
+            new = MISSING[name]
+        elif name in OTHERS:
+            new = OTHERS[name]
+        elif name == "rope_parameters" and value and fills_gaps:
+            new = value | dict(mrope_section=[2, 1, 1]) if "rope_theta" in value else value
         elif name == "image_size" and type(vars(config).get("patch_size")) is int:
             new = 2 * config.patch_size
         if new is not value:
@@ -79,27 +87,32 @@ def inputs_for(model):
     main = model.main_input_name
     if main == "input_features":
         shape = getattr(config, "num_mel_bins", None), 2 * getattr(config, "max_source_positions", 0)
-        features = torch.randn(3, *shape) if shape[0] else torch.randn(3, 40, config.input_feat_per_channel)
+        features = (
+            torch.randn(3, *shape) if shape[0] else torch.randn(3, 40, getattr(config, "input_feat_per_channel", 128))
+        )
         return dict(input_features=features, labels=inputs["labels"])
     if main == "input_values":
         return dict(input_values=torch.randn(3, 4000), labels=inputs["labels"])
-    if "pixel_values" in parameters and parameters["pixel_values"].default is inspect.Parameter.empty:
+    if "qformer_input_ids" in parameters:
+        inputs["qformer_input_ids"] = inputs["input_ids"]
+    if "pixel_values" in parameters and (parameters["pixel_values"].default is not None or config.model_type == "git"):
         inputs["pixel_values"] = torch.randn(3, 3, *[config.vision_config.image_size] * 2)
     return inputs
 
 
 def step(model, inputs):
     torch.manual_seed(0)
+    numpy.random.seed(0)
     loss = model(**inputs).loss
     return loss.detach(), gradients(model, loss)
 
 
 def build(name):
     """The stock model, its batch, and its loss and gradients. None if no tiny one runs."""
-    for keeps_heads in (False, True):
+    for fills_gaps in (False, True):
         with suppress(Exception):
             kind = getattr(transformers, name)
-            config = shrink(kind.config_class(), keeps_heads)
+            config = shrink(kind.config_class(), fills_gaps)
             with torch.device("meta"):
                 if sum(weight.numel() for weight in kind(copy.deepcopy(config)).parameters()) > MOST_PARAMETERS:
                     continue

@@ -96,10 +96,23 @@ def test_only_one_of_the_model_and_the_loss_is_compiled(what, fullgraph):
     model = compiled(ours, VOCABULARY, fullgraph)[0] if what == "model" else ours
     loss = compiled(loss_of, VOCABULARY, fullgraph)[0] if what == "loss" else loss_of
     for scale in (1, 2):
-        with formations() as formed:
+        with formations() as formed, torch.compiler.set_stance("default" if scale == 1 else "fail_on_recompile"):
             found = outcome(ours, loss(model(scale * inputs), ids))
         torch.testing.assert_close(found, outcome(stock, loss_of(stock(scale * inputs), ids)))
-        assert fullgraph or not formed
+        assert bool(formed) == fullgraph
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_reads_a_view_of_lazy_logits(dynamic):
+    def loss(logits):
+        return (1 - logits.split(2)[0]) ** 2, logits.logsumexp(-1)
+
+    torch.compiler.reset()
+    (stock, ours, inputs, _), graph = pair(), torch.compile(loss, fullgraph=True, dynamic=dynamic)
+    for scale in (1, 2):
+        found, expected = graph(ours(scale * inputs)[:, 1:]), loss(stock(scale * inputs)[:, 1:])
+        torch.testing.assert_close(outcome(ours, found), outcome(stock, expected))
 
 
 class WithLoss(torch.nn.Module):

@@ -4,9 +4,14 @@ import pytest
 
 from .sweep import CLASSES, outcome
 
-# These do more to their logits than the engine can answer for, or make them without calling their head.
-ON_FULL_LOGITS = set()
-SAMPLE = set()
+# It makes its logits without calling its head.
+ON_FULL_LOGITS = {"MobileBertForMaskedLM"}
+SAMPLE = ON_FULL_LOGITS | {
+    *("T5ForConditionalGeneration", "BartForConditionalGeneration", "ProphetNetForConditionalGeneration"),
+    *("BertForMaskedLM", "EsmForMaskedLM", "WhisperForConditionalGeneration", "GitForCausalLM", "BambaForCausalLM"),
+    *("Blip2ForConditionalGeneration", "BlipForConditionalGeneration", "Qwen2AudioForConditionalGeneration"),
+    *("GraniteSpeechForConditionalGeneration", "Gemma3ForConditionalGeneration"),
+}
 
 
 @pytest.mark.parametrize(

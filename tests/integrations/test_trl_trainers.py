@@ -6,6 +6,8 @@ import pytest
 import torch
 import transformers
 
+from fused_head import accelerate_model
+
 from .. import dense
 from ..cases import TOLERANCES
 from .models import SIZES, sharpened, tiny
@@ -212,6 +214,14 @@ def test_the_router_loss_of_a_model_that_has_none_of_its_own(tmp_path, family, s
     run = partial(train, config=trl.GRPOConfig, **rollouts(model, tmp_path, router_aux_loss_coef=0.01))
     logs = compare(partial(run, ChunkedGRPOTrainer), partial(run, trl.GRPOTrainer))
     assert logs[0]["aux_loss"] > 1
+
+
+def test_accelerate_model_under_a_trainer_names_accelerate_trainer(tmp_path):
+    trainer = build(trl.SFTTrainer, trl.SFTConfig, tiny(), tmp_path, TEXTS, max_steps=1)
+    accelerate_model(trainer.model)
+    with pytest.warns(match="saves neither memory nor time.*use accelerate_trainer"):
+        trainer.train()
+    assert trainer.state.global_step == 1
 
 
 def test_kto(tmp_path):

@@ -8,9 +8,9 @@ import torch
 
 from ...inputs.model_inputs import find_starts, packing_form, read_tokens
 from ...lazy import ModelCall, without_formed_logits
-from ...utils.tracing import has_fixed_shapes, untraceable
+from ...utils.tracing import has_fixed_shapes, once_for_graph, untraceable
 from .attachment import ATTRIBUTE, Inputs, by_name, calling, head_of, positional_names
-from .packing import has_cache, leak_when_traced, with_sequences_apart
+from .packing import has_cache, mixes_by_positions, with_sequences_apart
 
 
 def call_lazily(model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Inputs) -> Any:
@@ -19,7 +19,7 @@ def call_lazily(model: Any, forward: Callable[..., Any], args: tuple[Any, ...], 
     if (outer := attachment.settings.model_call) is not None and (outer.is_for_head_fn or not outer.is_lazy):
         return forward(*args, **kwargs)
     is_lazy = skip_logits is None or bool(skip_logits)
-    has_names = not args or len(args) <= len(positional_names(model))
+    has_names = len(args) == 0 or len(args) <= len(once_for_graph(positional_names, model))
     if "head_fn" in attachment.routes and has_names and _may_be_packed(inputs := by_name(model, args, kwargs)):
         packed = (_packed_when_traced if has_fixed_shapes(read_tokens(inputs)) else _packed)(model, forward, inputs)
         args, kwargs = (args, kwargs) if packed is inputs else ((), packed)
@@ -49,7 +49,7 @@ def _packed_when_traced(model: Any, forward: Callable[..., Any], inputs: Inputs)
     has_loss = model.training or inputs.get("labels") is not None
     if packing_form(inputs) != ("position_ids",) or has_cache(inputs) or not has_loss:
         return inputs
-    if model.training and leak_when_traced(model):
+    if model.training and once_for_graph(mixes_by_positions, model):
         raise untraceable("position_ids on this model, which cannot keep packed sequences apart,")
     return inputs | {"use_cache": False}
 

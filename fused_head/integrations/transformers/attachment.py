@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ...inputs.modules import LOGIT_CHANGE
 from ...lazy import HeadSettings, ModelCall, make_lazy
-from ...utils.tracing import has_fixed_shapes
+from ...utils.tracing import has_fixed_shapes, once_for_graph
 
 Inputs = dict[str, Any]
 ATTRIBUTE = "_fused_head"
@@ -116,7 +116,10 @@ def logit_settings(config: Any) -> str:
 def calling(model: Any, call: ModelCall) -> Iterator[None]:
     """Round one call of the model's own forward."""
     settings = vars(model)[ATTRIBUTE].settings
-    (_prepare_when_traced if has_fixed_shapes(None) else _prepare_outside_the_graph)(model)
+    if has_fixed_shapes(None):
+        once_for_graph(prepare_head, model)
+    else:
+        _prepare_outside_the_graph(model)
     settings.model_call = call
     try:
         yield
@@ -127,20 +130,13 @@ def calling(model: Any, call: ModelCall) -> Iterator[None]:
 _prepare_outside_the_graph = torch.compiler.disable(prepare_head)
 
 
-@torch.compiler.assume_constant_result
-def _prepare_when_traced(model: Any) -> None:
-    """Dynamo runs this once, on the real model."""
-    prepare_head(model)
-
-
 def by_name(model: Any, args: tuple[Any, ...], kwargs: Inputs) -> Inputs:
-    names = positional_names(model) if args else ()
+    names = once_for_graph(positional_names, model) if args else ()
     if len(args) > len(names):
         raise TypeError(f"The forward of {type(model).__name__} does not name its arguments; pass them as keywords.")
     return dict(**dict(zip(names, args, strict=False)), **kwargs)
 
 
-@torch.compiler.assume_constant_result
 def positional_names(model: Any) -> tuple[str, ...]:
     parameters = inspect.signature(type(model).forward).parameters.values()
     return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)[1:]

@@ -23,9 +23,9 @@ from ...inputs.model_inputs import (
 from ...inputs.modules import check_fusable, has_backward_hooks, is_freed_after_forward, is_zero3
 from ...lazy import ModelCall, run_on_logits
 from ...utils.checks import check_tensor
-from ...utils.tracing import has_fixed_shapes, untraceable
+from ...utils.tracing import has_fixed_shapes, once_for_graph, untraceable
 from .attachment import ATTRIBUTE, Inputs, by_name, calling, head_of, label
-from .packing import attention_of, has_cache, leak_when_traced, under_ulysses, with_sequences_apart
+from .packing import attention_of, has_cache, mixes_by_positions, under_ulysses, with_sequences_apart
 
 
 class Watched:
@@ -242,7 +242,7 @@ def _prepared_when_traced(model: Any, inputs: Inputs, targets: Targets) -> Input
     form = packing_form(inputs)
     if form not in ((), ("position_ids",)) or (targets.needs_shift and targets.bound.get("cu_seqlens") is not None):
         raise untraceable("a batch that is packed by more than 2-D position_ids", "Pass only those, or pad the batch")
-    if problem := _untraceable_part(model, bool(form)):
+    if problem := once_for_graph(_untraceable_part, model) or (form and once_for_graph(_untraceable_packing, model)):
         raise untraceable(problem)
     if not form:
         return inputs
@@ -258,15 +258,13 @@ def _prepared_when_traced(model: Any, inputs: Inputs, targets: Targets) -> Input
     return inputs | {"use_cache": False}
 
 
-@torch.compiler.assume_constant_result
-def _untraceable_part(model: Any, packed: bool) -> str:
-    """Dynamo runs this once, on the real model."""
+def _untraceable_part(model: Any) -> str:
     if any(map(_is_fsdp_unit, model.modules())):
         return "a model under FSDP"
-    if under_ulysses(model.config):
-        return "a model under Ulysses"
-    if packed and "flash" in attention_of(model.config):
+    return "a model under Ulysses" if under_ulysses(model.config) else ""
+
+
+def _untraceable_packing(model: Any) -> str:
+    if "flash" in attention_of(model.config):
         return "position_ids with FlashAttention, which needs their boundaries on the CPU,"
-    return "position_ids on this model, which cannot keep packed sequences apart," * (
-        packed and leak_when_traced(model)
-    )
+    return "position_ids on this model, which cannot keep packed sequences apart," if mixes_by_positions(model) else ""

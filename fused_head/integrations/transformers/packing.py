@@ -55,9 +55,8 @@ def with_sequences_apart(
     return packed
 
 
-@torch.compiler.assume_constant_result
-def leak_when_traced(model: Any) -> bool:
-    """Whether the model mixes sequences that 2-D `position_ids` pack. Dynamo runs this once, on the real model."""
+def mixes_by_positions(model: Any) -> bool:
+    """Whether the model mixes sequences that 2-D `position_ids` pack."""
     attachment, form = vars(model)[ATTRIBUTE], ("position_ids", attention_of(model.config))
     if form not in attachment.leaks:
         device = model.get_input_embeddings().weight.device

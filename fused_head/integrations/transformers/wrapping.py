@@ -104,8 +104,13 @@ def _name_of_head(model: Any, head: Any) -> str | None:
             raise ValueError(
                 f"head is a {type(head).__name__} that is no layer of model; pass one, as head=model.output."
             )
-    elif hasattr(base, "get_output_embeddings"):
-        head = base.get_output_embeddings()
+    elif hasattr(base, "get_output_embeddings") and (head := base.get_output_embeddings()) is None:
+        # Some models leave that to the language model inside them.
+        heads = {
+            module.get_output_embeddings() for module in base.modules() if hasattr(module, "get_output_embeddings")
+        }
+        if len(heads := heads - {None}) == 1:
+            return _name_of_head(model, *heads)
     if head is None:
         raise TypeError(
             f"{type(model).__name__} has no get_output_embeddings() that gives its head; pass the linear layer that "
