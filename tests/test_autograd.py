@@ -180,7 +180,8 @@ def test_inside_a_compiled_step(backend, entry):
 
     def step(hidden, weight, ids):
         if entry == "PolicyLoss":
-            return 2 * loss_fn(hidden.tanh(), weight, ids).loss
+            out = loss_fn(hidden.tanh(), weight, ids)
+            return 2 * out.loss * out.metrics["num_tokens"] / ids.numel()
         return -2 * token_stats(hidden.tanh(), weight, ids, backend=backend).logps.mean()
 
     compiled = torch.compile(step, backend="inductor" if CASE.ids.is_cuda else "aot_eager")

@@ -128,21 +128,21 @@ def test_the_call_after_running_out_of_memory_works():
     assert_same_bits(our_loss(case, "grpo", case.rollout()), before)
 
 
-def test_neither_metrics_nor_chunks_add_a_wait_for_the_device():
+@pytest.mark.parametrize("chunk_size", [None, 9])
+@pytest.mark.parametrize("kind", ["grpo", "gspo"])
+def test_a_call_waits_once_for_the_device(kind, chunk_size):
     case = make_case(torch.bfloat16)
-    inputs = case.rollout("old", "ref", "gen")
-
-    def waits(**options):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                our_loss(case, "gspo", inputs, beta=0.1, **options)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-        return sum("called a synchronizing" in str(each.message) for each in caught)
-
-    assert 0 < waits(metrics="none", chunk_size=20) == waits(metrics="basic", chunk_size=9) <= 3
+    (hidden, weight, _), inputs = case.leaves(), case.rollout("old", "ref", "gen")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            out = PolicyLoss(kind, beta=0.1, chunk_size=chunk_size)(hidden, weight, case.ids, mask=case.mask, **inputs)
+            out.loss.backward()
+            assert "kl" in out.metrics
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(each.message) for each in caught) == 1
 
 
 def test_objects_are_gathered_on_the_tensors_gpu(monkeypatch):

@@ -36,7 +36,7 @@ class Work(TorchDispatchMode):
         self.count_as(monkeypatch, triton, "launch", lambda kernel, *_, **__: [kernel.__name__])
         self.count_as(monkeypatch, gradients, "matmul", lambda *_, **__: ["matmul"])
         for module in (layout, sequences):
-            self.count_as(monkeypatch, module, "on_device", lambda *_: ["copy to the device"])
+            self.count_as(monkeypatch, module, "on_device", lambda *_, **__: ["copy to the device"])
         self.count_as(monkeypatch, layout, "on_host", self.joined_read)
         for name in ("tolist", "numpy", "cpu"):
             self.count_as(monkeypatch, torch.Tensor, name, lambda *_, name=name, **__: self.read(name))
@@ -130,4 +130,6 @@ def test_the_profiler_sees_no_more(backend, monkeypatch, name):
         torch.autograd.grad(call(*leaves), leaves)
         torch.cuda.synchronize()
     names = [event.name for event in seen.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    # cuBLAS may add a memset or a reduction to a matmul.
+    names = [each for each in names if not each.startswith("Memset") and "splitK" not in each]
     assert sum("DtoH" in each for each in names) == 1 and len(names) <= most, Counter(each[:60] for each in names)

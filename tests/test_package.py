@@ -33,7 +33,7 @@ SIGNATURES = {
     fused_head.linear_cross_entropy: "input, linear_weight, target, *, linear_bias=None, weight=None, "
     "reduction='mean', ignore_index=-100, label_smoothing=0.0, z_loss_coef=0.0, mask=None, cu_seqlens=None, "
     "segment_ids=None, **engine_options",
-    fused_head.accelerate_model: "model, *, label_smoothing=0.0, z_loss_coef=0.0, engine_options=None",
+    fused_head.accelerate_model: "model, *, head=None, label_smoothing=0.0, z_loss_coef=0.0, engine_options=None",
     DistillationLoss: "loss_type='forward_kl', **options",
     DistillationLoss.forward: "self, hidden, head, token_ids=None, *, mask=None, token_weights=None, "
     "teacher_hidden=None, teacher_head=None, teacher_ids=None, teacher_logps=None, cu_seqlens=None, segment_ids=None, "

@@ -113,9 +113,12 @@ class Store(Enum):
     EXACT_LOGITS = auto()
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Spec:
-    """A call's sizes, dtypes and options, without its tensors. Planning and counting memory need nothing else."""
+    """A call's sizes, dtypes and options, without its tensors. Planning and counting memory need nothing else.
+
+    It is never changed, but a frozen dataclass is slow to build.
+    """
 
     rows: int
     width: int  # the hidden size, with the rank of an adapter

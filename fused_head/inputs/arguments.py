@@ -17,7 +17,7 @@ from .modules import HeadLike
 MAX_TOKENS, MAX_VOCABULARY, MAX_WIDTH, MAX_TOP_LOGPS = 2**24, 2**22, 2**16, 1024
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Arguments:
     """docs/api.md describes each. Those from `advantages` on belong to a loss."""
 

@@ -196,8 +196,8 @@ class CompactLayout(Layout):
             self._live_ids, self.ids = ids, saveable(token_ids.flatten())
         else:
             self._live_ids = ids[self._places]
-            owners = np.repeat(self._sequence_order or np.arange(len(counts)), counts)
-            table = on_device(np.stack([self._places, self._live_ids, owners]), self.device)
+            owners = np.array(self._sequence_order or range(len(counts))).repeat(counts)
+            table = on_device(np.array([self._places, self._live_ids, owners]), self.device, is_idle=True)
             self.index, self.ids, self._owners = table.unbind()
         weights = self.select(mask.detach().flatten()) if has_weights and mask is not None else None
         self.sequences = Sequences(counts, self.device, group, weights)
@@ -222,12 +222,12 @@ class CompactLayout(Layout):
             raise ValueError(message)
 
     def check_ids(self, vocabulary: int) -> None:
-        for token_id in (int(self._live_ids.min()), int(self._live_ids.max())) if self.count else ():
-            if not 0 <= token_id < vocabulary:
-                raise ValueError(
-                    f"{self._naming.name} holds {token_id} at a live position, but the vocabulary has ids 0 to "
-                    f"{vocabulary - 1}; to leave that position out, set it to {self._naming.ignored}."
-                )
+        # Without its sign, a negative id is a very large one.
+        if len(outside := self._live_ids[self._live_ids.view(np.uint64) >= vocabulary]):
+            raise ValueError(
+                f"{self._naming.name} holds {outside[0]} at a live position, but the vocabulary has ids 0 to "
+                f"{vocabulary - 1}; to leave that position out, set it to {self._naming.ignored}."
+            )
 
     @property
     def has_ignored_ids(self) -> bool:

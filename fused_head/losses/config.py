@@ -126,11 +126,12 @@ class LossConfig:
         return config
 
     def named(self) -> Self:
-        """Set `key`, which is equal only for configs that are the same function of a call and of their `tensors`."""
-        options = {name: "tensor" if name in self.tensors else value for name, value in self.options.items()}
-        flags = [name for name, value in vars(self).items() if value is True]
-        self.key = f"{type(self).__name__} {self.objective.name} {options} {flags}"
-        _CONFIGS.add(self)
+        """Set a built-in objective's `key`. It is equal only for the same function of a call and of `tensors`."""
+        if self.objective.built_in:
+            options = {name: "tensor" if name in self.tensors else value for name, value in self.options.items()}
+            flags = [name for name, value in vars(self).items() if value is True]
+            self.key = f"{type(self).__name__} {self.objective.name} {options} {flags}"
+            _CONFIGS.add(self)
         return self
 
     def check_bounds(self) -> None:
@@ -267,7 +268,7 @@ _CONFIGS: WeakSet[LossConfig] = WeakSet()
 
 
 def config_by_key(key: str) -> LossConfig:
-    return next(config for config in _CONFIGS if config.key == key and config.objective.built_in)
+    return next(config for config in _CONFIGS if config.key == key)
 
 
 def _require(reason: str, **arguments: object) -> None:

@@ -17,7 +17,7 @@ from .tokens import Tokens, add_scaled, ratio_of
 from .user_objectives import TokenLosses, call_objective
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class LossInputs:
     """What a loss reads besides the engine's statistics, as flat vectors over the live tokens."""
 
