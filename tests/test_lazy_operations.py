@@ -1,10 +1,17 @@
 """Each operation that lazy logits record or answer, and its near misses, against real logits in float64."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-from .lazy_cases import VOCABULARY, check
+from fused_head.lazy import reads
+
+from .lazy_cases import VOCABULARY, check, formations, pair
 
 
 def mean_loss(logits, ids):
@@ -89,6 +96,10 @@ ANSWERED = [
     "(2 * z).log_softmax(-1).sum(-1), (-z.log_softmax(-1)).mean(dim=-1, keepdim=True)",
     "z.tanh().log_softmax(-1).sum(dim=-1, keepdim=True, dtype=torch.float64)",
     "z.detach().logsumexp(-1), z.logsumexp(-1)",
+    "z.mean(-1), (z * 2 + m.offset)[..., :20].sum(2, keepdim=True), z.transpose(1, 2).mean(1)",
+    "(z.tanh() * 3).mean(-1), z.tanh().sum(-1)",
+    "z.split(2)[1].mean(), torch.mean(z.tanh()), z.log_softmax(-1).mean()",
+    "(z.logsumexp(-1), *(part.logsumexp(-1) for part in [*z.chunk(2, dim=1), *z.unbind(-2), 2 * list(z)[1]]))",
 ]
 NOT_ANSWERED = [
     "F.cross_entropy(z[0], y[0, :, None].expand(5, V).double().softmax(-1))",
@@ -102,7 +113,10 @@ NOT_ANSWERED = [
     "z.log_softmax(-1).logsumexp(-1)",
     "z.argmax(), z.argmax(1)",
     "(-z.log_softmax(-1)).argmax(-1)",
-    "z.sum(-1), z.log_softmax(-1).sum()",
+    "z.log_softmax(-1).sum()",
+    "z.sum(1)",
+    "z.mean((0, 2))",
+    "z.mean(None, keepdim=True)",
 ]
 
 
@@ -127,6 +141,30 @@ def test_a_recorded_operation_gives_real_entries_too(text):
 @pytest.mark.parametrize("text", ANSWERED + NOT_ANSWERED)
 def test_a_read(text):
     check(program(text), fused=text in ANSWERED)
+
+
+def test_trls_log_probs_and_the_mean_logit_take_one_pass():
+    text = "z.mean(-1), z.gather(-1, y[..., None])[..., 0] - torch.stack([row.logsumexp(-1) for row in z])"
+    with patch.object(reads, "token_stats", wraps=reads.token_stats) as passes:
+        check(program(text))
+    assert passes.call_count == 1
+
+
+def test_the_full_tensor_of_a_sharded_head_is_lazy():
+    stock, ours, inputs, ids = pair()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        parallelize_module(ours.cpu().head, DeviceMesh("cpu", [0]), ColwiseParallel(use_local_output=False))
+        with formations() as formed:
+            found = mean_loss(ours(inputs.cpu()).full_tensor(), ids.cpu())
+            found.backward()
+        gradients = [ours.trunk.weight.grad, ours.head.weight.grad.to_local()]
+    finally:
+        dist.destroy_process_group()
+    (expected := mean_loss(stock(inputs), ids)).backward()
+    expected_gradients = [stock.trunk.weight.grad, stock.head.weight.grad]
+    torch.testing.assert_close((found, gradients), (expected, expected_gradients), check_device=False)
+    assert not formed
 
 
 def test_an_id_out_of_range_is_refused():

@@ -7,7 +7,6 @@ for a form that needs real logits.
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -17,10 +16,7 @@ from ..cross_entropy import linear_cross_entropy
 from ..engine import Head
 from ..output import TokenStats
 from ..stats import token_stats
-from .record import LazyOptions, Record, autocast_dtype
-
-# The logsumexp that an earlier read has found, so that reads of the same rows share a pass.
-_LOGSUMEXP: WeakKeyDictionary[Record, Tensor] = WeakKeyDictionary()
+from .record import LOGSUMEXP, LazyOptions, Record, autocast_dtype
 
 
 def answer(name: str, record: Record, logits: Tensor, args: Any, kwargs: Any) -> Tensor | None:
@@ -118,31 +114,35 @@ def _argmax(record: Record, dtype: torch.dtype, dim: Any = None, keepdim: bool =
 def _sum(
     record: Record, own_dtype: torch.dtype, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor | None:
-    if not record.is_vocabulary(_only(dim)) or record.logp_factor is None:
+    if not record.is_vocabulary(_only(dim)):
         return None
-    sums = _mean_logp(record) * (record.logp_factor * _vocabulary(record))
+    sums = _row_means(record) * _vocabulary(record)
     return _shaped(record, sums, keepdim).to(dtype or _reduced_dtype(torch.sum, record, own_dtype))
 
 
 def _mean(
     record: Record, own_dtype: torch.dtype, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor | None:
-    if not record.is_vocabulary(_only(dim)) or record.logp_factor is None:
+    if dim is None and not keepdim:
+        return _row_means(record).mean().to(dtype or own_dtype)
+    if not record.is_vocabulary(_only(dim)):
         return None
-    return _shaped(record, _mean_logp(record) * record.logp_factor, keepdim).to(dtype or own_dtype)
+    return _shaped(record, _row_means(record), keepdim).to(dtype or own_dtype)
 
 
-def _mean_logp(record: Record) -> Tensor:
-    head, rows = record.head, record.hidden.reshape(-1, record.hidden.shape[-1])
+def _row_means(record: Record) -> Tensor:
+    head, rows, factor = record.head, record.hidden.reshape(-1, record.hidden.shape[-1]), record.logp_factor
     if record.cap is not None or record.low_rank is not None or head.group is not None:
         ids, options = rows.new_zeros(rows.shape[0], dtype=torch.long), record.call.options.engine_options
         with record.call.autocast(rows.device):
-            return -linear_cross_entropy(rows, _head(record), ids, reduction="none", label_smoothing=1.0, **options)
+            logps = -linear_cross_entropy(rows, _head(record), ids, reduction="none", label_smoothing=1.0, **options)
+        return logps + _shared_logsumexp(record) if factor is None else logps * factor
     # The mean logit is that of the weight's mean row, so this takes no pass of its own.
-    logsumexp = _shared_logsumexp(record)
-    means = (rows * head.weight.sum(0, dtype=logsumexp.dtype)).sum(1)
-    means = means if head.bias is None else means + head.bias.sum(dtype=logsumexp.dtype)
-    return means * (record.scale / head.weight.shape[0]) - logsumexp
+    dtype = torch.promote_types(head.weight.dtype, torch.float32)
+    sums = (rows * head.weight.sum(0, dtype=dtype)).sum(1)
+    sums = sums if head.bias is None else sums + head.bias.sum(dtype=dtype)
+    means = sums * (record.scale / head.weight.shape[0])
+    return means if factor is None else (means - _shared_logsumexp(record)) * factor
 
 
 def _stats(record: Record, ids: Tensor | None, **outputs: Any) -> Any:
@@ -154,12 +154,12 @@ def _stats(record: Record, ids: Tensor | None, **outputs: Any) -> Any:
             rows, _head(record), ids, entropy=False, logsumexp=True, **outputs, **record.call.options.engine_options
         )
     if _may_share() and stats.logsumexp is not None:
-        _LOGSUMEXP[record] = stats.logsumexp
+        LOGSUMEXP[record] = stats.logsumexp
     return stats
 
 
 def _shared_logsumexp(record: Record) -> Tensor:
-    earlier = _LOGSUMEXP.get(record) if _may_share() else None
+    earlier = LOGSUMEXP.get(record) if _may_share() else None
     if earlier is None or (torch.is_grad_enabled() and not earlier.requires_grad):
         return _stats(record, None).logsumexp.clone()
     return earlier.clone()

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -111,6 +112,10 @@ class Record:
         return replace(self, hidden=change(self.hidden), low_rank=low_rank)
 
 
+# The flat logsumexp that an earlier read has found, so that reads of the same rows share a pass.
+LOGSUMEXP: WeakKeyDictionary[Record, Tensor] = WeakKeyDictionary()
+
+
 @torch.compiler.assume_constant_result
 def name_of(func: Any) -> str:
     """Of a function, a method or a property. `mul_` and `__imul__` keep a trailing underscore."""
@@ -186,7 +191,12 @@ def _along(method: str, place: int, record: Record, result: Any, *args: Any, **k
         return record.with_rows(lambda rows: getattr(rows, method)(*args, **kwargs))
     hidden = getattr(record.hidden, method)(*args, **kwargs)
     low_rank = [None] * len(hidden) if record.low_rank is None else getattr(record.low_rank, method)(*args, **kwargs)
-    return [replace(record, hidden=rows, low_rank=low) for rows, low in zip(hidden, low_rank, strict=True)]
+    parts = [replace(record, hidden=rows, low_rank=low) for rows, low in zip(hidden, low_rank, strict=True)]
+    # TRL gathers from a batch's logits, and then takes the logsumexp of each sequence.
+    if not torch.compiler.is_dynamo_compiling() and record in LOGSUMEXP:
+        logsumexp = getattr(LOGSUMEXP[record].reshape(*record.hidden.shape[:-1], 1), method)(*args, **kwargs)
+        LOGSUMEXP.update(zip(parts, map(torch.flatten, logsumexp), strict=True))
+    return parts
 
 
 def _permuted(record: Record, result: Tensor, *order: Any, dims: Any = None) -> Record:

@@ -57,6 +57,9 @@ class ShardedLogits(DTensor):
             gathered = _Convert.apply(self, _gathered, lambda grad: DTensor.from_local(grad, mesh, wanted))
             return self._followed_by(_distributed(gathered, mesh, Replicate(), shape), record)
 
+    def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
+        return self.redistribute(placements=[Replicate()], async_op=False).to_local(grad_placements=grad_placements)
+
     def _followed_by(self, result: Tensor, record: Any) -> Tensor:
         return noted(result, record, has_recorded_gradient(self))
 
