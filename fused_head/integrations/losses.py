@@ -90,12 +90,14 @@ class LigerLoss(FrameworkLoss):
     _config_class = _LigerConfig
 
 
-class _WithTop1(_AnyBounds):
+class _ExpectedConfig(_AnyBounds):
     takes_loss = False
 
     @property
     def outputs(self) -> list[str]:
-        return [*super().outputs, "is_top1"]
+        """Trainers report an accuracy only for supervised losses, and it makes the first matmul do more."""
+        is_policy_loss = self.objective.built_in and self.objective.takes_advantages
+        return super().outputs if is_policy_loss else [*super().outputs, "is_top1"]
 
 
 class ExpectedLoss(FrameworkLoss):
@@ -105,7 +107,7 @@ class ExpectedLoss(FrameworkLoss):
     `warning` says so.
     """
 
-    _config_class = _WithTop1
+    _config_class = _ExpectedConfig
 
     def __init__(self, loss_type: Any, warning: WarnOnce, **options: Any) -> None:
         super().__init__(loss_type, **options)
@@ -113,11 +115,12 @@ class ExpectedLoss(FrameworkLoss):
 
     def _output(self, loss: BatchLoss, stats: Stats) -> TokenStats:
         unflatten = loss.batch.layout.unflatten
-        assert stats.entropy is not None and stats.is_top1 is not None
-        return TokenStats(unflatten(stats.logps), unflatten(stats.entropy), None, is_top1=unflatten(stats.is_top1))
+        assert stats.entropy is not None
+        is_top1 = None if stats.is_top1 is None else unflatten(stats.is_top1)
+        return TokenStats(unflatten(stats.logps), unflatten(stats.entropy), None, is_top1=is_top1)
 
 
-class _Float64Config(_WithTop1):
+class _Float64Config(_ExpectedConfig):
     def dtype(self, batch: Batch) -> torch.dtype:
         return torch.float64
 
