@@ -39,7 +39,8 @@ bench: $(VENV)/dev.ready
 	$(BIN)/pytest bench/test_steps.py $(ARGS)
 
 bench-training: $(VENV)/dev.ready
-	$(BIN)/pytest bench/test_models.py bench/test_learning.py --results .benchmarks/training.json $(ARGS)
+	$(BIN)/pytest bench/test_models.py bench/test_lazy_logits.py bench/test_learning.py \
+		--results .benchmarks/training.json $(ARGS)
 
 bench-sampled: $(VENV)/dev.ready
 	$(BIN)/pytest bench/test_sampled_training.py -s --results .benchmarks/sampled.json $(ARGS)

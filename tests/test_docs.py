@@ -19,8 +19,8 @@ from .cases import assert_matches
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-# tests/setups runs the code of the page on Megatron.
-RUN_HERE = [page for page in PAGES if page.stem != "megatron"]
+# tests/setups runs the code of these pages.
+RUN_HERE = [page for page in PAGES if page.stem not in ("megatron", "trainers")]
 ENVIRONMENT = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
 

@@ -129,7 +129,8 @@ def test_public_names_of_the_integrations():
         ["GRPOTrainer", "accelerate_trainer"],
         ["enable"],
     )
-    assert megatron.__all__ == ["output_processor"]
+    assert megatron.__all__ == ["accelerate_model", "output_processor"]
+    assert plain_signature(megatron.accelerate_model) == "model, *, engine_options=None"
     assert plain_signature(megatron.output_processor) == "head_fn=None, *, engine_options=None"
     assert (
         plain_signature(trl.accelerate_trainer) == "trainer, *, max_workspace=None, backend='auto', engine_options=None"

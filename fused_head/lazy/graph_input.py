@@ -53,7 +53,7 @@ class GraphInput(Deferred):
     def _with_storage(self, real: Tensor) -> Tensor:
         """The compiled code is handed this tensor itself, and reads its memory."""
         with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
-            self.set_(real)
+            self.set_(real)  # type: ignore[call-overload]
         self._has_storage = True
         return real
 

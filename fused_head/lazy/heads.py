@@ -236,6 +236,16 @@ class _Matmuls(TorchFunctionMode):
         return Record(self.call, hidden.clone(), head, low_rank, guard)
 
 
+def vocabulary_slice(call: HeadCall, hidden: Tensor, head: Head, dtype: torch.dtype | None) -> Tensor:
+    """Lazy logits for a layer that is no `nn.Linear`. Under `head.group` they are this rank's columns."""
+    call.is_lazy, call.autocast_dtype = True, autocast_dtype(hidden.device)
+    head = head if head.bias is None else replace(head, bias=head.bias.clone())
+    record = Record(
+        call, hidden.clone(), head, weight_guard=WeightGuard(head.weight, None), is_slice=head.group is not None
+    )
+    return lazy_logits(record, dtype or _output_dtype(hidden, head.weight))
+
+
 def _output_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
     dtype = torch.promote_types(hidden.dtype, weight.dtype)
     return dtype if dtype == torch.float64 else autocast_dtype(hidden.device) or dtype

@@ -219,7 +219,7 @@ def _is_sharding_hook(hook: Any) -> bool:
     return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(SHARDING_HOOKS)
 
 
-def _answered(func: Any, name: str, record: Record, logits: Any, args: Any, kwargs: Any) -> Tensor | None:
+def _answered(func: Any, name: str, record: Record, logits: Any, args: Any, kwargs: Any) -> Any:
     needs_grad = torch.is_grad_enabled() and logits.requires_grad and name != "argmax"
     is_sharded = _local(logits) is not logits
     if needs_grad and (not has_recorded_gradient(logits) or (is_sharded and record.call.is_watched)):
@@ -233,7 +233,7 @@ def _answered(func: Any, name: str, record: Record, logits: Any, args: Any, kwar
         result = (
             logits._answer(name, record, args, kwargs) if is_sharded else answer(name, record, logits, args, kwargs)
         )
-    if result is None or not result.requires_grad:
+    if not (isinstance(result, Tensor) and result.requires_grad):
         return result
     if record.call.options.changes_loss and name in ("cross_entropy", "nll_loss"):
         can_repeat = record.logp_factor is None or not record.call.options.z_loss_coef
@@ -294,6 +294,8 @@ def run_on_logits(logits: Any, work: Callable[[Tensor, Head], Any]) -> tuple[Any
             if record is not None and is_tied and (record.call.is_watched or not has_recorded_gradient(logits)):
                 record.call.operation, record = "a backward hook or an autograd function", None
     if record is None or record.axis != -1 or record.logp_factor is not None:
+        return None, None
+    if record.weight_guard is not None and not record.weight_guard.holds():
         return None, None
     record.call.is_read = record.call.has_cross_entropy = True
     with (

@@ -19,14 +19,17 @@ from ..stats import token_stats
 from .record import LOGSUMEXP, LazyOptions, Record, autocast_dtype
 
 
-def answer(name: str, record: Record, logits: Tensor, args: Any, kwargs: Any) -> Tensor | None:
+def answer(name: str, record: Record, logits: Tensor, args: Any, kwargs: Any) -> Any:
+    if record.is_slice and name == "max":
+        # Megatron finds the likeliest id so, in each rank's own columns.
+        record = replace(record, head=replace(record.head, group=None), is_slice=False, vocabulary=None)
     if record.is_slice or not logits.numel() or "out" in kwargs or "axis" in kwargs:
         return None
     result = READS[name](record, logits.dtype, *args, **kwargs)
     if result is None:
         return None
     record.call.is_read = True
-    return result.to(logits.device)
+    return result.to(logits.device) if isinstance(result, Tensor) else result
 
 
 def _cross_entropy(
@@ -109,6 +112,16 @@ def _argmax(record: Record, dtype: torch.dtype, dim: Any = None, keepdim: bool =
         return None
     with torch.no_grad():
         return _shaped(record, _stats(record, None, top_logps=1).top_ids, keepdim)
+
+
+def _max(record: Record, dtype: torch.dtype, dim: Any = None, keepdim: bool = False, **others: Any) -> Any:
+    if torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() or others or not isinstance(dim, int):
+        return None
+    if not record.is_vocabulary(dim) or record.logp_factor is not None:
+        return None
+    stats = _stats(record, None, top_logps=1)
+    largest = (stats.top_logps[:, 0] + stats.logsumexp).to(dtype)
+    return torch.return_types.max((_shaped(record, largest, keepdim), _shaped(record, stats.top_ids, keepdim)))
 
 
 def _sum(
@@ -200,13 +213,14 @@ def _reduced_dtype(reduce: Callable[..., Tensor], record: Record, dtype: torch.d
     return reduce(record.hidden.new_empty(0, 1, dtype=dtype), 1).dtype
 
 
-READS: dict[str, Callable[..., Tensor | None]] = {
+READS: dict[str, Callable[..., Any]] = {
     "cross_entropy": _cross_entropy,
     "nll_loss": _nll_loss,
     "gather": _gather,
     "take_along_dim": _take_along_dim,
     "logsumexp": _logsumexp,
     "argmax": _argmax,
+    "max": _max,
     "sum": _sum,
     "mean": _mean,
 }

@@ -5,6 +5,7 @@ DTensor's own conversions would gather those parts at once, and some releases wo
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -63,10 +64,10 @@ class ShardedLogits(DTensor):
     def _followed_by(self, result: Tensor, record: Any) -> Tensor:
         return noted(result, record, has_recorded_gradient(self))
 
-    def _answer(self, name: str, record: Record, args: Any, kwargs: Any) -> Tensor | None:
+    def _answer(self, name: str, record: Record, args: Any, kwargs: Any) -> Any:
         args, kwargs = tree_map_only(DTensor, DTensor.full_tensor, (args, kwargs))
-        result = answer(name, record, self, args, kwargs)
-        return None if result is None else DTensor.from_local(result, self.device_mesh, [Replicate()])
+        replicated = partial(DTensor.from_local, device_mesh=self.device_mesh, placements=[Replicate()])
+        return tree_map_only(Tensor, replicated, answer(name, record, self, args, kwargs))
 
 
 def _like(logits: DTensor) -> Callable[[Tensor], DTensor]:

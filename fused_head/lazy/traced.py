@@ -4,7 +4,6 @@ The graph computes the real logits, and the compiler drops that work unless some
 to let the engine answer, and to keep logits that it has answered for out of the graph's outputs.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from inspect import isfunction
 from typing import Any

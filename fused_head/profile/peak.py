@@ -31,6 +31,9 @@ class _Allocations(TorchDispatchMode):
         self._live: dict[int, int] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Lazy logits have no storage. What they compute comes by here in its turn.
+        if any(each not in (Tensor, torch.nn.Parameter) for each in types):
+            return NotImplemented
         result = operator(*args, **kwargs or {})
         known = _storages((args, kwargs)).keys() | self._live.keys()
         for address, storage in _storages(result).items():

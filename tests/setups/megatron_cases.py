@@ -1,6 +1,6 @@
 """What is run on Megatron's four ranks."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 RANKS = 4
 
@@ -16,6 +16,8 @@ class Case:
     tied: bool = False
     packed: bool = False
     hybrid: bool = False
+    # Whether `accelerate_model` is called. A drop-in's loss then comes from the model's ordinary call.
+    accelerated: bool = False
     bias: bool = False
     frozen_head: bool = False
     bf16: bool = False
@@ -81,9 +83,30 @@ CASES = {
     "refusals": Case(cp=2, check="refusals"),
     "generation is refused": Case(check="generation_is_refused"),
 }
+TWO_DEPTHS = {"mtp_num_layers": 2}
+ACCELERATED = {
+    "plain": Case("drop-in"),
+    "MTP": Case("drop-in", config=TWO_DEPTHS),
+    "MTP, tied, bf16": Case("drop-in", tied=True, bf16=True, config=MTP),
+    "MTP, detached heads": Case("drop-in", config=MTP | {"mtp_detach_heads": True}),
+    "MTP, early backward": Case("drop-in", config=TWO_DEPTHS | {"mtp_loss_early_backward": True}),
+    "MTP, two steps, overlap_param_gather": Case("drop-in", overlap="slowest", config=MTP),
+    "TP, MTP, tied": Case("drop-in", tp=2, tied=True, config=TWO_DEPTHS),
+    "TP, MTP, fusion": Case("drop-in", tp=2, config=MTP | FUSION),
+    "TP, MTP, beside output_processor": Case(tp=2, config=MTP),
+    "TP, SP, MTP, muP, a bias": Case("drop-in", tp=2, bias=True, config=SP | MTP | MUP),
+    "TP, SP, a frozen head": Case("drop-in", tp=2, frozen_head=True, config=SP),
+    "TP, SP, HybridModel": Case("drop-in", tp=2, hybrid=True, config=SP),
+    "PP, TP, MTP": Case("drop-in", tp=2, pp=2, config=MTP | {"deallocate_pipeline_outputs": True}),
+    "CP, packed, MTP, per-token loss": Case("drop-in", cp=2, packed=True, config=MTP | PER_TOKEN),
+    "TP, MTP with a KL": Case("drop-in", tp=2, config=MTP | {"mtp_kl_loss_weight": 0.5}, check="forms_the_logits"),
+    "TP, whole logits": Case(tp=2, check="other_calls_are_as_stock"),
+}
+CASES |= {f"accelerated: {name}": replace(case, accelerated=True) for name, case in ACCELERATED.items()}
 # Each list has four processes of its own, since compiling the kernels takes most of the time.
 ON_A_GPU = [
     ["two steps, overlap_param_gather", "a stale weight would be seen", "PP, tied, two steps, overlap_param_gather"],
     ["two steps, overlap_param_gather, bf16", "TP, SP, tied, bf16", "TP, SP, bf16, drop-in"],
     ["TP, fusion, tied", "TP, MTP, fusion", "CP, TP, SP, packed, gspo"],
+    ["accelerated: MTP, tied, bf16", "accelerated: TP, MTP, tied", "accelerated: TP, MTP, beside output_processor"],
 ]

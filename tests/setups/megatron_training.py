@@ -16,11 +16,12 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
 from fused_head import DistillationLoss, Head, LogicalStep, PolicyLoss, token_stats
-from fused_head.integrations.megatron import output_processor
+from fused_head.integrations.megatron import accelerate_model, output_processor
 
 from . import megatron_stand_ins as stand_ins
 from .megatron_stand_ins import DEVICE
@@ -59,6 +60,8 @@ def build(case, bf16):
     else:
         block = TransformerBlockSubmodules([layer] * (2 // case.pp), layer_norm=stand_ins.Norm)
         mtp = get_gpt_mtp_block_spec(config, layer, use_transformer_engine=False) if config.mtp_num_layers else None
+        for depth in mtp.layer_specs if mtp else ():
+            depth.submodules.enorm = depth.submodules.hnorm = depth.submodules.layer_norm = stand_ins.Norm
         model = GPTModel(config, block, mtp_block_spec=mtp, **shared)
     if case.bias:
         model.output_layer.bias = torch.nn.Parameter(torch.randn(VOCABULARY).chunk(case.tp)[model.tp_group.rank()])
@@ -180,7 +183,8 @@ def masked_mean(batch, losses):
 def our_head(case, step, batch, model):
     call = partial(batch.call, model, labels=batch.mine(batch.labels))
     if case.loss == "drop-in":
-        return call(output_processor=output_processor(engine_options={"chunk_size": 32})), partial(masked_mean, batch)
+        hook = None if case.accelerated else output_processor(engine_options={"chunk_size": 32})
+        return call(output_processor=hook), partial(masked_mean, batch)
     group = parallel_state.get_context_parallel_group() if case.cp > 1 else None
 
     def over_ranks(loss):
@@ -214,6 +218,9 @@ def our_head(case, step, batch, model):
 def train(case, head, bf16=False, updates=True):
     """By name, each step's losses and every parameter's `main_grad`, and how far the optimiser moved each weight."""
     model, overlap = build(case, bf16), bool(case.overlap)
+    if case.accelerated and head is our_head:
+        accelerate_model(model, engine_options={"chunk_size": 32})
+    MTPLossLoggingHelper.tracker.clear()
     config, groups = model.config, ProcessGroupCollection.use_mpu_process_groups()
     ddp_config = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True, use_distributed_optimizer=overlap, overlap_grad_reduce=overlap,
@@ -249,6 +256,9 @@ def train(case, head, bf16=False, updates=True):
         if overlap and (updates or number == 0):
             assert optimizer.step()[0]
             optimizer.zero_grad()
+    if logged := MTPLossLoggingHelper.tracker:
+        results["MTP's logged losses"] = logged["loss_values"].clone()
+        results["MTP's counts"] = torch.stack([logged["correct_values"], logged["total_values"]])
     if overlap and updates:
         model.disable_forward_pre_hook()
         results |= {f"update: {name}": each.detach() - start[name] for name, each in trained.items()}

@@ -22,7 +22,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from fused_head import PolicyLoss, linear_cross_entropy, token_stats
-from fused_head.integrations.megatron import output_processor
+from fused_head.integrations.megatron import accelerate_model, output_processor
 
 from . import megatron_stand_ins as stand_ins
 from .megatron_cases import CASES, RANKS
@@ -52,6 +52,47 @@ def matches_own_head(case):
         return as_near_as_own_head(exact, ours, train(case, own_head, bf16=True))
     error, name = worst(ours, exact)
     assert error < TOLERANCE, f"{name} is off by {error:.1e}"
+    return error
+
+
+def forms_the_logits(case):
+    with pytest.warns(match="fused_head formed the full logits"):
+        return matches_own_head(case)
+
+
+def other_calls_are_as_stock(case):
+    """Any label, the likeliest ids, a loss of the model's own, and calls that return logits."""
+    own, batch = build(case, bf16=False), Batch(case, seed=0)
+    ours = accelerate_model(build(case, bf16=False), engine_options={"chunk_size": 32})
+    labels = batch.labels.masked_fill(batch.mask == 0, -100)
+
+    def both(work):
+        results = [work(own), work(ours)]
+        for model, result in zip((own, ours), results, strict=True):
+            model.zero_grad()
+            result.square().sum().backward()
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+        grads = ({name: each.grad for name, each in model.named_parameters()} for model in (ours, own))
+        error, name = worst(*grads)
+        assert error < TOLERANCE, f"{name} is off by {error:.1e}"
+        return error
+
+    def own_loss(model):
+        model.vocab_parallel_cross_entropy = lambda logits, *_, **__: logits.square().mean(-1)
+        return batch.call(model, labels=labels)
+
+    error = both(lambda model: batch.call(model, labels=labels))
+    hidden = torch.randn(LENGTH, 3, own.config.hidden_size, generator=torch.manual_seed(0)).to(DEVICE)
+    ids = [
+        model.compute_language_model_loss(batch.labels, model.output_layer(hidden)[0], return_argmax=True)[1]
+        for model in (own, ours)
+    ]
+    assert torch.equal(ids[1], own.output_layer(hidden, runtime_gather_output=True)[0].argmax(-1))
+    assert ids[0] is None or torch.equal(*ids)
+    with pytest.warns(match="fused_head formed the full logits"):
+        both(lambda model: batch.call(model, runtime_gather_output=True))
+        both(batch.call)
+        both(own_loss)
     return error
 
 

@@ -43,6 +43,9 @@ def test_the_plug_in_is_as_near_to_float64_as_stock_verl(worker, ranks, names, t
         for name, outcome in outcomes.items():
             for what, error in outcome["ours"].items():
                 assert error <= 1.5 * worst[what, "bf16" in name], f"{name}: {outcome}"
-            if "DTensor" not in name:
+            if "MTP" in name:
+                # Its forward pass takes every token, and its backward pass three matmuls for those with a gradient.
+                assert outcome["matmuls"][1] - outcome["matmuls"][0] <= 5 + 1e-9, f"{name}: {outcome}"
+            elif "DTensor" not in name:
                 # For each token that the loss reads: in the old policy's pass, and in training.
                 assert outcome["matmuls"] == [1, 4 if "recomputed" in name else 3], f"{name}: {outcome}"

@@ -4,6 +4,7 @@ verl builds its models with Megatron-Bridge and Transformer Engine, which need a
 `GPTModel`, and everything from `forward_backward_batch` on is verl's.
 """
 
+import inspect
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_gpt_mtp_block_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
@@ -28,7 +29,7 @@ for name in ("async_utils", "filesystem_async"):
 from .verl_worker import DISTILLATION, error, gradient_error, main, runs, scores_of  # noqa: E402
 
 # isort: split
-from verl.utils.megatron_utils import unwrap_model  # noqa: E402
+from verl.utils.megatron_utils import patch_engine_mtp, unwrap_model  # noqa: E402
 from verl.workers.config import McoreEngineConfig  # noqa: E402
 from verl.workers.engine.megatron import MegatronEngineWithLMHead  # noqa: E402
 
@@ -48,28 +49,35 @@ def engine_of(fused, packed, dtype, tied, tp, pp, cp, **options):
     layer = get_gpt_layer_local_spec(normalization="RMSNorm")
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = stand_ins.Norm
     layer.submodules.self_attention.submodules.core_attention = stand_ins.Attention
+    mtp = get_gpt_mtp_block_spec(config, layer, use_transformer_engine=False) if config.mtp_num_layers else None
     model = GPTModel(
         config, TransformerBlockSubmodules([layer] * (2 // pp), layer_norm=stand_ins.Norm), runs.VOCABULARY, 128,
         pre_process=parallel_state.is_pipeline_first_stage(), post_process=parallel_state.is_pipeline_last_stage(),
         share_embeddings_and_output_weights=tied, position_embedding_type="none",
-        pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+        pg_collection=ProcessGroupCollection.use_mpu_process_groups(), mtp_block_spec=mtp,
     )  # fmt: skip
     engine = object.__new__(MegatronEngineWithLMHead)
     engine.engine_config = McoreEngineConfig(use_fused_kernels=fused, use_remove_padding=packed)
     engine.model_config = SimpleNamespace(
-        mtp=SimpleNamespace(enable=False),
+        mtp=SimpleNamespace(enable=bool(mtp), enable_train=True, detach_encoder=False),
         hf_config=SimpleNamespace(architectures=["LlamaForCausalLM"]),
         tokenizer=SimpleNamespace(pad_token_id=0),
     )
     model = Float16Module(config, model) if config.bf16 else model.to(dtype)
     vars(engine).update(module=[model], tf_config=config, is_value_model=False, enable_routing_replay=False)
     engine._maybe_enable_fused_kernels()
+    if mtp:
+        patch_engine_mtp(engine.module, engine.model_config)
+        # verl's own `_postprocess` lacks the keywords that megatron-core gained in 0.20.
+        patched, names = model._postprocess, inspect.signature(model._postprocess).parameters
+        model._postprocess = lambda **given: patched(**{name: given[name] for name in given.keys() & names})
     return engine
 
 
 def actor(folder, tp=1, pp=1, cp=1, packed=True, tied=False, loss=runs.loss_of, teacher=None, **options):
     """The old policy's outputs, and the gradients of one batch. Stock verl in float64 is the reference."""
     stand_ins.cpu_for_cuda()
+    stand_ins.mtp_without_transformer_engine()
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(tp, pp, context_parallel_size=cp)
     rows = runs.rollouts(0, teacher, options.pop("temperatures", False))
@@ -104,6 +112,7 @@ ACTORS = {
     "tensor parallel, gspo": dict(tp=2, loss=partial(runs.loss_of, "gspo")),
     "tensor parallel, top-K distillation": dict(tp=2) | DISTILLATION,
     "tensor parallel, bf16": dict(tp=2, dtype=torch.bfloat16),
+    "tensor parallel, MTP": dict(tp=2, mtp_num_layers=1),
     "pipeline parallel": dict(pp=2),
     "context parallel": dict(cp=2, temperatures=True),
     "context parallel, top-K distillation": dict(cp=2) | DISTILLATION,

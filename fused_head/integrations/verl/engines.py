@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from ... import Head
+from ...lazy import run_on_logits
 from ..frameworks import find_hook, missing_hook
-from ..megatron import output_processor
+from ..megatron import accelerate_model
 from ..transformers import attach
 from ..transformers.attachment import attachment_of
 from ..transformers.calling import call_head
-from .scoring import MicroBatch, setting
+from .scoring import ENGINE_OPTIONS, MicroBatch, setting
 
 Outputs = dict[str, Tensor]
 # Set on an engine that uses our head, or on its Megatron model.
@@ -113,12 +114,10 @@ def _language_model(model: Any) -> Any:
 
 
 def _mark_megatron_models(stock: Callable[..., Any], engine: Any) -> None:
-    # In the last two cases verl warns, and uses full logits.
-    if not engine.engine_config.use_fused_kernels or engine.is_value_model or engine.model_config.mtp.enable:
+    # For a value model verl warns, and uses its own head.
+    if not engine.engine_config.use_fused_kernels or engine.is_value_model:
         return stock(engine)
-    models = [_language_model(chunk) for chunk in engine.module]
-    if not all(map(find_hook("verl.models.mcore.model_forward_fused", "_supports_output_processor_hook"), models)):
-        raise missing_hook("megatron-core", f"output_processor in the forward of {type(models[0]).__name__}")
+    models = [accelerate_model(_language_model(chunk), engine_options=ENGINE_OPTIONS) for chunk in engine.module]
     engine.engine_config.use_fused_kernels = False
     for marked in (engine, *models):
         setattr(marked, MARK, True)
@@ -131,37 +130,21 @@ def _megatron_step(stock: Callable[..., Any], engine: Any, batch_iter: Any, *arg
 
 
 def _megatron_forward(stock: Callable[..., Any], model: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
-    """verl lays out the labels only after the model has run, so the model returns its call of the head, to be made."""
     language_model = _language_model(model)
     if not hasattr(language_model, MARK) or not language_model.post_process:
         return stock(model, input_ids, *args, **kwargs)
-    given = kwargs["logits_processor"].keywords
-    tokens = MicroBatch(given["batch"], given["logits_processor_func"])
+    on_logits = kwargs["logits_processor"]
+    tokens = MicroBatch(on_logits.keywords["batch"], on_logits.keywords["logits_processor_func"])
 
-    def score(run_head: Callable[..., Outputs], label: Tensor, counts: Tensor) -> Outputs:
-        if isinstance(run_head, Tensor):
-            raise RuntimeError(
-                "The model ignored output_processor, as under verl's patch for mtp_num_layers=0; set "
-                "use_fused_kernels=False."
-            )
+    def score(logits: Tensor, counts: Tensor, **arguments: Any) -> Outputs:
+        outputs, record = run_on_logits(logits, partial(tokens.score, positions=counts - 1))
+        return on_logits(logits, **arguments) if record is None else outputs
 
-        def head_fn(hidden: Tensor, head: Head, *_: Any, **__: Any) -> Outputs:
-            return tokens.score(hidden, head, counts - 1)
-
-        return run_head(output_processor(partial(head_fn, sequence_group=None)), label)
-
-    def defer(**call: Any) -> Callable[..., Outputs]:
-        # `counts` already says where the sequences are.
-        return lambda processor, labels: processor(**call | {"labels": labels, "packed_seq_params": None})
-
-    # verl pads with 0, so these count from 1.
+    # verl lays these out as it does the hidden states. It pads with 0, so they count from 1.
     counts = torch.nested.nested_tensor_from_jagged(tokens.positions + 1, input_ids.offsets())
     kwargs["logits_processor"] = score
-    kwargs["logits_processor_args"] = {"label": kwargs["logits_processor_args"]["label"], "counts": counts}
-    with language_model.register_forward_pre_hook(
-        lambda _, args, kwargs: (args, kwargs | {"output_processor": defer}), with_kwargs=True
-    ):
-        return stock(model, input_ids, *args, **kwargs)
+    kwargs["logits_processor_args"] = kwargs["logits_processor_args"] | {"counts": counts}
+    return stock(model, input_ids, *args, **kwargs)
 
 
 PATCHES = {

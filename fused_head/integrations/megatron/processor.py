@@ -1,6 +1,7 @@
-"""Our head in place of the output layer of Megatron-core's `GPTModel` and `HybridModel`."""
+"""`output_processor`: a function of the user's in place of the model's output layer and loss."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -8,15 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import Head, linear_cross_entropy, token_stats
-from ..engine import WarnOnce
-from ..inputs import IGNORED_ID
-from ..options import checked_engine_options
-from ..utils.checks import check_tensor
-from .frameworks import missing_hook
-from .losses import ExpectedLoss
-
-__all__ = ["output_processor"]
+from ... import Head, linear_cross_entropy, token_stats
+from ...engine import WarnOnce
+from ...inputs import IGNORED_ID
+from ...options import checked_engine_options
+from ...utils.checks import check_tensor
+from ..losses import ExpectedLoss
+from .layers import check_own_loss, from_megatron, gathered, head_of, is_ours
 
 DDP_MODULE = "megatron.core.distributed.distributed_data_parallel"
 OTHER_LOSS = WarnOnce(
@@ -62,14 +61,15 @@ def _process(
         raise ValueError("inference_context is given, and generation needs logits; leave out output_processor.")
     if labels is None:
         raise ValueError("labels is None; pass the id that each position predicts, or leave out output_processor.")
-    _check_config(config)
     _check_output_layer(output_layer)
+    bias = None if output_layer.skip_bias_add else output_layer.bias
+    head = head_of(output_layer, output_layer.weight if output_weight is None else output_weight, bias, config)
     if head_fn is None:
-        _check_own_loss(compute_language_model_loss)
+        check_own_loss(compute_language_model_loss)
         head_fn, keywords = _cross_entropy, {"loss_mask": loss_mask, **options}
     else:
         keywords = _keywords(head_fn, labels, loss_mask, packed_seq_params, config)
-    head = _head(output_layer, output_weight, _logit_scale(scale_logits))
+    head = replace(head, logit_scale=_logit_scale(scale_logits))
     # Under overlap_param_gather this is the work of the layer's forward pre-hook, which does not run.
     if ensure_params_ready := getattr(import_module("megatron.core.utils"), "ensure_params_ready", None):
         ensure_params_ready([head.weight, *output_layer.parameters()])
@@ -77,11 +77,7 @@ def _process(
         # Before megatron-core 0.20, which verl 0.9.1 cannot import.
         for hook in output_layer._forward_pre_hooks.values():
             hook(output_layer)
-    if output_layer.sequence_parallel:
-        # Every rank gets the whole dX from our head, so the backward pass has only to split it.
-        gather = _megatron("tensor_parallel", "gather_from_sequence_parallel_region")
-        hidden_states = gather(hidden_states, tensor_parallel_output_grad=False, group=output_layer.tp_group)
-    return head_fn(hidden_states.transpose(0, 1), head, labels, **keywords)
+    return head_fn(gathered(output_layer, hidden_states).transpose(0, 1), head, labels, **keywords)
 
 
 def _cross_entropy(hidden: Tensor, head: Head, token_ids: Tensor, loss_mask: Tensor | None, **options: Any) -> Tensor:
@@ -95,27 +91,6 @@ def _cross_entropy(hidden: Tensor, head: Head, token_ids: Tensor, loss_mask: Ten
         return -token_stats(hidden, head, token_ids, mask=mask, entropy=False, **options).logps
     expected = ExpectedLoss("reinforce", OTHER_LOSS, normalizer="sum", **options)
     return -expected(hidden, head, token_ids, mask=mask, advantages=weights).logps
-
-
-def _head(layer: Any, tied_weight: Tensor | None, logit_scale: float) -> Head:
-    weight: Any = layer.weight if tied_weight is None else tied_weight
-    if hasattr(weight, "__fsdp_param__") or hasattr(weight, "device_mesh"):
-        raise ValueError(
-            "The output layer's weight is sharded by FSDP, and whole only inside that layer; use Megatron's DDP with "
-            "the distributed optimizer, or leave out output_processor."
-        )
-    ranks = 1 if layer.tp_group is None else layer.tp_group.size()
-    bias = None if layer.skip_bias_add else layer.bias
-    head = Head(weight, bias=bias, logit_scale=logit_scale, group=layer.tp_group if ranks > 1 else None)
-    if layer.gradient_accumulation_fusion and hasattr(weight, "main_grad"):
-        if not hasattr(weight, "grad_added_to_main_grad"):
-            raise ValueError(
-                "gradient_accumulation_fusion is on, and the output layer's main_grad is not that of Megatron's DDP, "
-                "so no gradient would reach it; wrap the model in that DDP, or turn the fusion off."
-            )
-        # Once a fused layer, such as MTP's, has added to main_grad, DDP drops `.grad` unless this is set.
-        weight.zero_out_wgrad = True
-    return head
 
 
 def _logit_scale(scale_logits: Callable[[Tensor], Tensor]) -> float:
@@ -176,20 +151,9 @@ def _segment_ids(labels: Tensor, packed: Any, cp_size: int, config: Any) -> Tens
     return segment_ids.masked_fill(segment_ids == len(ends), -1)[None]
 
 
-def _check_config(config: Any) -> None:
-    if config.defer_embedding_wgrad_compute:
-        raise ValueError(
-            "defer_embedding_wgrad_compute keeps the gradient of the logits, and none is formed; turn it off."
-        )
-    if config.batch_invariant_mode:
-        raise ValueError(
-            "batch_invariant_mode needs Megatron's own kernels in the head; turn it off, or leave out output_processor."
-        )
-
-
 def _check_output_layer(layer: Any) -> None:
     """The layer is never called, so it must do nothing but multiply by its weight and add its bias."""
-    if type(layer) is not _megatron("tensor_parallel", "ColumnParallelLinear"):
+    if type(layer) is not from_megatron("tensor_parallel", "ColumnParallelLinear"):
         raise TypeError(
             f"The output layer is a {type(layer).__name__}, whose forward would be bypassed; it must be a plain "
             "ColumnParallelLinear. Keep LoRA, fp8_output_proj and FSDP off it, or leave out output_processor."
@@ -197,38 +161,9 @@ def _check_output_layer(layer: Any) -> None:
     hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
     if torch.is_grad_enabled():
         hooks += [*layer._backward_pre_hooks.values(), *layer._backward_hooks.values()]
-    replaced = vars(layer).keys() & {"forward", "_forward_impl"}
+    replaced = [name for name in ("forward", "_forward_impl") if name in vars(layer) and not is_ours(vars(layer)[name])]
     if replaced or any(getattr(hook, "__module__", None) != DDP_MODULE for hook in hooks):
         raise ValueError(
             "The output layer has a replaced forward, or hooks other than those of Megatron's DDP, as under FSDP. They "
             "would be bypassed; remove them, or leave out output_processor."
         )
-    if getattr(layer, "gtp_remat_size", 1) > 1:
-        raise ValueError(
-            "gtp_weight_remat_size shards the output layer's weight, which is whole only inside that layer; set it to "
-            "1, or leave out output_processor."
-        )
-    if layer.disable_grad_reduce:
-        raise ValueError(
-            "The output layer has disable_grad_reduce, but every rank would get the whole gradient of the hidden "
-            "states; turn it off, or leave out output_processor."
-        )
-
-
-def _check_own_loss(compute_loss: Any) -> None:
-    base = _megatron("models.common.language_module.language_module", "LanguageModule")
-    if getattr(compute_loss, "__func__", None) is base.compute_language_model_loss:
-        kernel = compute_loss.__self__.vocab_parallel_cross_entropy
-        if getattr(kernel, "func", kernel).__module__.startswith("megatron."):
-            return
-    raise ValueError(
-        "The model has a compute_language_model_loss or a vocab_parallel_cross_entropy of its own, which would be "
-        "bypassed; write that loss as a head_fn, or leave out output_processor."
-    )
-
-
-def _megatron(module: str, name: str) -> Any:
-    try:
-        return getattr(import_module(f"megatron.core.{module}"), name)
-    except (ImportError, AttributeError) as error:
-        raise missing_hook("megatron-core", f"megatron.core.{module}.{name}") from error
