@@ -298,3 +298,27 @@ def test_copies_and_detach():
     assert type(twin(inputs)) is not torch.Tensor and torch.equal(twin(inputs), stock(inputs))
     assert type(twin(inputs, skip_logits=False)) is type(detach(ours)(inputs)) is torch.Tensor
     assert [vars(module).keys() for module in ours.modules()] == [vars(module).keys() for module in stock.modules()]
+
+
+@pytest.mark.gpu
+def test_a_triton_kernel_of_the_users_gets_real_entries():
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def double(source, target, count, BLOCK: tl.constexpr):
+        places = tl.arange(0, BLOCK)
+        tl.store(target + places, 2 * tl.load(source + places, places < count), places < count)
+
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, logits):
+            doubled = torch.empty(logits.shape, dtype=logits.dtype, device=logits.device)
+            double[(1,)](logits, doubled, logits.numel(), 512)
+            return doubled
+
+        @staticmethod
+        def backward(ctx, grad_output):
+            return 2 * grad_output
+
+    check(lambda _, logits, ids: loss_of(Double.apply(logits / 2), ids), fused=False)
