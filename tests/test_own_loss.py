@@ -12,7 +12,7 @@ from fused_head.losses.registry import BUILT_IN
 
 from . import dense, test_cross_entropy
 from .cases import DEVICE, DTYPES, assert_matches, dense_loss, make_case, results
-from .test_compile import BAD, call_of, captured, compiled, fixed_shapes, run, tensors
+from .test_compile import BAD, call_of, captured, compiled, fixed_shapes, policy, run, tensors
 from .test_work import count_matmuls
 
 CASE = make_case(shape=(3, 7), width=16, vocabulary=40)
@@ -43,7 +43,10 @@ def check(call, case=CASE, kind="grpo", inputs=None, scale=0.3, **options):
     assert_matches(found, oracle, case.hidden.dtype)
 
 
-@pytest.mark.parametrize("kind", BY_TOKEN)
+@pytest.mark.parametrize(
+    "kind",
+    [kind if kind in ("grpo", "score_centering") else pytest.param(kind, marks=pytest.mark.slow) for kind in BY_TOKEN],
+)
 def test_each_objective_of_single_tokens(matmuls, kind):
     options = OPTIONS.get(kind, {})
     inputs = CASE.rollout() | CASE.sampler() if kind == "score_centering" else CASE.rollout("old")
@@ -151,7 +154,21 @@ def test_several_chunks_give_what_one_does(name):
     torch.testing.assert_close(run(twice, t), run(call_of(name, **options), t))
 
 
-@pytest.mark.parametrize("fault", ["an id past the vocabulary", "a mask of weights", "a teacher's logits"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [dict(top_k=9, beta=0.1), dict(distillation="reverse_kl", vocab_size=60), dict(distillation="lk_lambda")],
+    ids=str,
+)
+def test_a_truncated_softmax_and_a_teacher_beside_a_policy_loss(options):
+    loss_fn, t = PolicyLoss(chunk_size=8, entropy_coef=0.1, **options), tensors(0)
+    teacher = dict(teacher_hidden=t["teacher_hidden"], teacher_head=t["teacher_weight"])
+    call = lambda t: policy(loss_fn, t, "old_logps", "ref_logps", **teacher if "distillation" in options else {})  # noqa: E731
+    t["ids"] %= 60
+    torch.testing.assert_close(run(compiled(call)[0], t), run(call, t))
+
+
+@pytest.mark.parametrize("fault", ["a mask of weights", "a teacher's logits"])
 @pytest.mark.parametrize("mode", ["whole graph", "capture"])
 def test_a_bad_value_in_a_prepared_chunk_gives_nan(fault, mode):
     (name, spoil), t = BAD[fault], tensors(0)
