@@ -29,14 +29,15 @@ ENVIRONMENT |= dict(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "l
 def test_two_steps_equal_stock_trl(tmp_path, trainer, setup):
     command = [sys.executable, "-m", "tests.setups.trl_worker", trainer, setup, str(tmp_path), *CASES]
     subprocess.run(command, env=os.environ | ENVIRONMENT, timeout=900, check=True)
-    # TRL does not shard a teacher under FSDP.
-    wrappers = [WRAPPERS[setup][0], "{}"] if trainer == "distillation" and "fsdp" in setup else WRAPPERS[setup]
+    # Whether TRL shards a teacher under FSDP depends on its release.
+    wrappers = WRAPPERS[setup][:1] if trainer == "distillation" and "fsdp" in setup else WRAPPERS[setup]
     for case, rank in product(CASES, range(2)):
         result = json.loads((tmp_path / case / f"{rank}.json").read_text())
         ours, stock, errors = result["ours"], result["stock"], result["errors"]
         print(f"{trainer} {setup} {case}, rank {rank}: the worst gradient error is {max(errors):.1e}")
 
-        assert ours["wrappers"] == stock["wrappers"] == [each.format(CASES[case]) for each in wrappers]
+        assert ours["wrappers"] == stock["wrappers"]
+        assert ours["wrappers"][: len(wrappers)] == [each.format(CASES[case]) for each in wrappers]
         assert ours["starts_sharded"] == (setup == "zero3")
         assert not ours["warnings"]
         # Our head gave the gradient of two micro-batches in each of two steps.
