@@ -1,6 +1,7 @@
 """Compile every kernel that the public API launches, for one GPU architecture, with no GPU. Prints JSON.
 
-Usage: python -m tests.compile_kernels 90 [NAME ...]. Launches only compile, so the tensors hold rubbish.
+Usage: python -m tests.compile_kernels 90 [first | NAME ...]. With `first`, only the first variant of each kernel is
+compiled, for each number of warps. Launches only compile, so the tensors hold rubbish.
 """
 
 import json
@@ -22,14 +23,22 @@ from fused_head.engine.backends import triton as triton_backend
 
 
 def compile_only(architecture, names):
-    """Turn launches into compilations, of all kernels or those in `names`, and return the dict that collects them."""
-    kernels, run = {}, triton.JITFunction.run
+    """Turn launches into compilations. Returns what collects the kernels, and the keys of all variants."""
+    kernels, variants, seen, run = {}, set(), set(), triton.JITFunction.run
+
+    def is_skipped(key, fn, compile, **_):
+        variants.add((fn.name, key))
+        if names != ["first"]:
+            return bool(names) and fn.name.rpartition(".")[2] not in names
+        is_repeat = (fn.name, compile["num_warps"]) in seen
+        seen.add((fn.name, compile["num_warps"]))
+        return is_repeat
 
     def warm_up(self, *args, grid, warmup, **kwargs):
-        if not names or self.fn.__name__ in names:
-            kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        if (kernel := run(self, *args, grid=grid, warmup=True, **kwargs)) is not None:
             kernels[kernel.hash] = kernel
 
+    triton.knobs.runtime.jit_cache_hook = is_skipped
     target = GPUTarget("cuda", architecture, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
@@ -40,7 +49,7 @@ def compile_only(architecture, names):
     problem.tiling_on = lambda _, *head: devices.tiling_for(divmod(architecture, 10), *head)
     # So that even these short calls cut their sums into pieces.
     triton_backend.PIECE = 8
-    return kernels
+    return kernels, variants
 
 
 def exercise(count):
@@ -97,9 +106,9 @@ def serialised(kernel):
 
 
 if __name__ == "__main__":
-    kernels = compile_only(int(sys.argv[1]), sys.argv[2:])
+    kernels, variants = compile_only(int(sys.argv[1]), sys.argv[2:])
     exercise(17)
-    first = len(kernels)
+    first = len(variants)
     for count in (16, 19, 37):
         exercise(count)
-    json.dump({"recompiled": len(kernels) - first, "kernels": list(map(resources, kernels.values()))}, sys.stdout)
+    json.dump({"recompiled": len(variants) - first, "kernels": list(map(resources, kernels.values()))}, sys.stdout)

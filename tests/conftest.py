@@ -1,7 +1,9 @@
 import os
 import sys
+from collections import defaultdict
 from functools import cache, wraps
 from importlib.util import find_spec
+from itertools import combinations
 
 import numpy
 import pytest
@@ -69,6 +71,21 @@ def mend_interpreter():
         return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch, launch_afresh
+
+
+def pytest_collection_modifyitems(items):
+    """Of a grid with three axes or more, enough cases run to meet every pair of values. The others are slow."""
+    grids = defaultdict(dict)
+    for item in items:
+        axes = item.callspec._idlist if hasattr(item, "callspec") else ()
+        if len(axes) > 2 and not item.get_closest_marker("slow"):
+            grids[item.parent, item.originalname][item] = set(combinations(enumerate(axes), 2))
+    for pairs_of in grids.values():
+        unmet = set().union(*pairs_of.values())
+        while unmet:
+            unmet -= pairs_of.pop(max(pairs_of, key=lambda item: len(pairs_of[item] & unmet)))
+        for item in pairs_of:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

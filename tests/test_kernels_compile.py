@@ -16,11 +16,13 @@ KERNELS = {
 
 
 @pytest.mark.parametrize(
-    "architecture", [90, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 89, 100, 120))]
+    ("architecture", "variants"),
+    [(90, ["first"]), *(pytest.param(each, [], marks=pytest.mark.slow) for each in SHARED_KIB)],
+    ids=str,
 )
-def test_kernels_compile(architecture):
+def test_kernels_compile(architecture, variants):
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "tests.compile_kernels", str(architecture)]
+    command = [sys.executable, "-m", "tests.compile_kernels", str(architecture), *variants]
     report = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
     assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
     assert report["recompiled"] == 0

@@ -55,7 +55,9 @@ def gen_kl_errors(dtype):
 
 
 # Each bound lies more than ten standard errors above the figure in docs/objectives.md.
-@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-10), (torch.bfloat16, 3e-3)], ids=["float32", "bf16"])
+@pytest.mark.parametrize(
+    ("dtype", "bound"), [(torch.float32, 1e-10), pytest.param(torch.bfloat16, 3e-3, marks=pytest.mark.slow)], ids=str
+)
 def test_training_log_probs_agree_with_the_sampler_s(dtype, bound):
     truncated, untruncated = gen_kl_errors(dtype)
     print("gen_kl_error: {:.1e} ± {:.1e} with the truncation, {:.1e} ± {:.1e} without".format(*truncated, *untruncated))

@@ -25,7 +25,11 @@ def outcomes(ranks, folder):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 @pytest.mark.parametrize(
-    "ranks", [pytest.param(each, marks=pytest.mark.xdist_group(f"{each} ranks")) for each in (2, 4)]
+    "ranks",
+    [
+        pytest.param(2, marks=pytest.mark.xdist_group("2 ranks")),
+        pytest.param(4, marks=[pytest.mark.xdist_group("4 ranks"), pytest.mark.slow]),
+    ],
 )
 def test_scenario(tmp_path_factory, ranks, name):
     for outcome in outcomes(ranks, tmp_path_factory.getbasetemp()):
