@@ -69,9 +69,8 @@ def test_the_backward_pass_reads_only_what_autograd_saved():
     while nodes:
         node = nodes.pop()
         nodes += [child for child, _ in node.next_functions if child is not None]
-        own += [node] * node.name().startswith(("_SelectRows", "_SequenceSum"))
-    assert len({node.name() for node in own}) == 2
-    assert all(value is None or isinstance(value, torch.Size) for node in own for value in vars(node).values())
+        own += [node] * node.name().startswith("_SequenceSum")
+    assert own and all(value is None for node in own for value in vars(node).values())
 
 
 @pytest.mark.parametrize("masked", [False, True])

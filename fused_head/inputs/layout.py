@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -205,9 +205,7 @@ class CompactLayout(Layout):
             self._totals = self.sequences.totals
 
     def select(self, flat: Tensor) -> Tensor:
-        if self.index is None:
-            return saveable(flat)
-        return _SelectRows.apply(flat, self.index) if flat.requires_grad else flat.index_select(0, self.index)
+        return saveable(flat) if self.index is None else flat.index_select(0, self.index)
 
     def unflatten(self, values: Tensor, masked: int = 0) -> Tensor:
         shape = self.shape + values.shape[1:]
@@ -316,21 +314,6 @@ class CompactLayout(Layout):
 def saveable(values: Tensor) -> Tensor:
     """Autograd cannot save a tensor that was made under `inference_mode`, but it can save a copy."""
     return values.clone() if values.is_inference() and not torch.is_inference_mode_enabled() else values
-
-
-class _SelectRows(torch.autograd.Function):
-    """`index_select` of distinct rows, whose gradient is a copy where torch's own is an atomic sum."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
-        ctx.shape = rows.shape
-        ctx.save_for_backward(index)
-        return rows.index_select(0, index)
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
-        (index,) = ctx.saved_tensors
-        return grad_output.new_zeros(ctx.shape).index_copy_(0, index, grad_output), None
 
 
 def _checked_bounds(cu_seqlens: np.ndarray, size: int) -> list[int]:
