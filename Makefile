@@ -9,9 +9,11 @@ BIN := $(VENV)/bin
 BARE_PEERS := verl==0.9.1 cut-cross-entropy==25.1.1
 # The lower bounds of pyproject.toml, and those of TRL for datasets and pyarrow, whose newer releases need NumPy 2.
 OLDEST := numpy==1.26.0 einops==0.7.0 transformers==5.0.0 trl==1.17.1 peft==0.18.0 datasets==4.7.0 pyarrow==21.0.0
+# Each of these trainers pins its own stack, and so has its own environment.
+TRAINER_TESTS := test-swift test-llamafactory test-axolotl
 
-.PHONY: demo test test-oldest test-newest test-setups lint bench bench-training bench-sampled bench-recipe \
-	bench-megatron bench-verl bench-mismatch figures
+.PHONY: demo test test-oldest test-newest test-setups $(TRAINER_TESTS) lint bench bench-training bench-sampled \
+	bench-recipe bench-megatron bench-verl bench-mismatch figures
 
 demo: $(VENV)/demo.ready
 	$(BIN)/python docs/examples/demo.py
@@ -27,8 +29,11 @@ test-newest:
 	$(MAKE) test VENV=$(VENVS)/newest TORCH=torch
 
 # Real trainers on CPU ranks, which take minutes. verl is installed with its own requirements here.
-test-setups: $(VENVS)/setups/setups.ready
-	$(VENVS)/setups/bin/pytest $(or $(ARGS),tests/setups)
+test-setups: $(VENVS)/setups/setups.ready $(if $(ARGS),,$(TRAINER_TESTS))
+	$(VENVS)/setups/bin/pytest $(or $(ARGS),tests/setups --ignore tests/setups/trainers)
+
+$(TRAINER_TESTS): test-%: $(VENVS)/%/trainer.ready
+	$(VENVS)/$*/bin/pytest tests/setups/trainers/test_$*.py $(ARGS)
 
 lint: $(VENV)/dev.ready
 	$(BIN)/ruff check .
@@ -60,7 +65,7 @@ bench-mismatch: $(VENV)/dev.ready
 figures: $(VENV)/dev.ready
 	$(BIN)/python -m bench.figures $(ARGS)
 
-$(VENV)/torch.ready $(VENVS)/setups/torch.ready:
+$(VENV)/torch.ready $(foreach name,setups swift llamafactory axolotl,$(VENVS)/$(name)/torch.ready):
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install '$(TORCH)'
 	touch $@
@@ -83,4 +88,26 @@ $(VENVS)/setups/setups.ready: $(VENVS)/setups/torch.ready pyproject.toml
 			'megatron-core>=0.21' && \
 		echo 'import typing, typing_extensions; typing.override = typing_extensions.override' > $$site/typing_override.pth; \
 	fi
+	touch $@
+
+$(VENVS)/swift/trainer.ready: $(VENVS)/swift/torch.ready
+	$(@D)/bin/pip install ms-swift==4.6.0 pytest '$(TORCH)'
+	touch $@
+
+# The next three get only what training on text imports, within their own bounds.
+# LLaMA-Factory imports torchaudio, whose wheel loads only beside a CUDA build of torch, so an empty module stands in.
+$(VENVS)/llamafactory/trainer.ready: $(VENVS)/llamafactory/torch.ready
+	$(@D)/bin/pip install 'transformers<=5.6.0' 'trl<=0.24.0' 'peft<=0.18.1' 'accelerate<=1.11.0' 'datasets<=4.0.0' \
+		einops omegaconf pillow pydantic scipy pytest '$(TORCH)'
+	$(@D)/bin/pip install --no-deps llamafactory==0.9.5
+	touch $$(echo $(@D)/lib/python*/site-packages)/torchaudio.py $@
+
+# axolotl asks for Python 3.12, and runs on 3.11 too.
+$(VENVS)/axolotl/trainer.ready: $(VENVS)/axolotl/torch.ready
+	$(@D)/bin/pip install transformers==5.20.1 trl==1.14.1 peft==0.21.2 accelerate==1.15.0 datasets==5.0.1 \
+		bitsandbytes==0.50.2 torchao==0.18.0 mistral-common==1.12.0 evaluate==0.4.1 posthog==6.7.11 addict art click \
+		colorama einops fastcore fire numba nvidia-ml-py pillow pydantic python-dotenv scipy triton wandb pytest \
+		'torch>=2.13,<2.15' '$(TORCH)'
+	$(@D)/bin/pip install --no-deps --ignore-requires-python axolotl==0.21.0 axolotl-contribs-lgpl==0.0.7 \
+		axolotl-contribs-mit==0.0.6
 	touch $@
