@@ -10,7 +10,7 @@ BARE_PEERS := verl==0.9.1 cut-cross-entropy==25.1.1
 # The lower bounds of pyproject.toml, and those of TRL for datasets and pyarrow, whose newer releases need NumPy 2.
 OLDEST := numpy==1.26.0 einops==0.7.0 transformers==5.0.0 trl==1.17.1 peft==0.18.0 datasets==4.7.0 pyarrow==21.0.0
 # Each of these trainers pins its own stack, and so has its own environment.
-TRAINER_TESTS := test-swift test-llamafactory test-axolotl
+TRAINER_TESTS := test-swift test-llamafactory test-axolotl test-torchtitan
 
 .PHONY: demo test test-oldest test-newest test-setups $(TRAINER_TESTS) lint bench bench-training bench-sampled \
 	bench-recipe bench-megatron bench-verl bench-mismatch figures
@@ -110,4 +110,13 @@ $(VENVS)/axolotl/trainer.ready: $(VENVS)/axolotl/torch.ready
 		'torch>=2.13,<2.15' '$(TORCH)'
 	$(@D)/bin/pip install --no-deps --ignore-requires-python axolotl==0.21.0 axolotl-contribs-lgpl==0.0.7 \
 		axolotl-contribs-mit==0.0.6
+	touch $@
+
+# torchtitan 0.4 is written for torch 2.15, whatever TORCH is, and for the tokenizers before 1.0.
+$(VENVS)/torchtitan/trainer.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install torch==2.15.0 grain==0.2.18 renderers==0.1.12 spmd_types==0.3.1 torch_remat==0.2.2 \
+		torch_checkpointing==0.1.1 'datasets<4.8' 'pyarrow<26' 'tokenizers<1' einops pillow safetensors tensorboard \
+		wandb pytest
+	$(@D)/bin/pip install --no-deps torchtitan==0.4.0 attn-gym==0.0.17
 	touch $@

@@ -55,6 +55,10 @@ def execute(command, folder, **environment):
     subprocess.run(command, shell=True, cwd=folder, env=environment, timeout=900, check=True)
 
 
+def torchrun(ranks):
+    return f"torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}"
+
+
 def noted_logits(folder):
     return set(path.read_text().splitlines()) if (path := folder / "logits.txt").exists() else set()
 

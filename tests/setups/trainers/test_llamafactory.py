@@ -17,6 +17,7 @@ from .runs import (
     read_run,
     save_model,
     save_rows,
+    torchrun,
 )
 
 CONFIG = dict(model_name_or_path="model", template="chatml", stage="sft", do_train=True, finetuning_type="full")
@@ -32,11 +33,17 @@ DATASETS = dict(
         columns=dict(prompt="prompt", query=None, chosen="chosen", rejected="rejected"),
     ),
 )
+# What llamafactory-cli hands to torchrun.
+LAUNCHER = "-m llamafactory.launcher"
 DPO = dict(stage="dpo", dataset="pairs", pref_beta=DPO_BETA)
 # The options, and what is noted of the logits besides lazy calls.
 CASES = {
     "plain": (dict(compute_accuracy=True), set()),
     "dft": (dict(use_dft_loss=True, learning_rate=DFT_RATE), set()),
+    "dft_two_ranks": (
+        dict(use_dft_loss=True, learning_rate=DFT_RATE, compute_accuracy=True, ddp_backend="gloo"),
+        set(),
+    ),
     "packing": (dict(packing=True), set()),
     "neat_packing": (dict(neat_packing=True), set()),
     "dpo_lora": (DPO | dict(finetuning_type="lora"), set()),
@@ -57,7 +64,10 @@ def train(folder, options, accelerated):
     (folder / "config.yaml").write_text(yaml.safe_dump(CONFIG | options))
     if accelerated:
         paste("LLaMA-Factory", folder)
-    execute(manual("LLaMA-Factory", "sh") if accelerated else "llamafactory-cli train config.yaml", folder)
+    command = manual("LLaMA-Factory", "sh") if accelerated else "llamafactory-cli train config.yaml"
+    if "ddp_backend" in options:
+        command = command.replace("python", torchrun(2)) if accelerated else f"{torchrun(2)} {LAUNCHER} config.yaml"
+    execute(command, folder)
     return read_run(folder)
 
 
