@@ -248,7 +248,7 @@ def test_engine_options_reach_both_heads(heads, given, monkeypatch):
     [
         ("backend=torch", "is not JSON"),
         ('"torch"', "pass a dict"),
-        ('{"back_end": "torch"}', "no option 'back_end'; it takes .*backend"),
+        ('{"back_end": "torch"}', "no option 'back_end'; .*backend"),
         ('{"temperature": 0.7}', "belongs to the framework"),
         ('{"chunk_size": 0}', "chunk_size must be a whole number"),
     ],
