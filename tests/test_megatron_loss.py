@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fused_head import Head
-from fused_head.integrations import megatron
+from fused_head.integrations.megatron import processor
 
 from .cases import assert_matches, make_case, results
 from .test_work import matmuls  # noqa: F401
@@ -21,7 +21,7 @@ def check(weights, **options):
         return results((losses * weights).sum(), leaves, losses=losses)
 
     labels, (hidden, weight, _) = CASE.ids.masked_fill(~CASE.mask & (CASE.ids % 2 == 0), -1), CASE.leaves()
-    losses = megatron._cross_entropy(hidden, Head(weight), labels, CASE.mask.float(), chunk_size=4, **options)
+    losses = processor._cross_entropy(hidden, Head(weight), labels, CASE.mask.float(), chunk_size=4, **options)
     assert_matches(results((losses * weights).sum(), [hidden, weight], losses=losses), oracle, torch.float32)
     return (labels >= 0).sum() * weight.numel()
 
@@ -33,7 +33,7 @@ def test_a_sum_under_the_loss_mask_takes_three_matmuls(backend, matmuls):  # noq
 
 @pytest.mark.slow_on_triton
 def test_another_loss_warns_once_and_then_takes_four(backend, matmuls, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(megatron.OTHER_LOSS, "warned", False)
+    monkeypatch.setattr(processor.OTHER_LOSS, "warned", False)
     with pytest.warns(UserWarning, match="summed under loss_mask"):
         check(CASE.noise(1), backend=backend)
     matmuls.clear()
