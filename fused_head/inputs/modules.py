@@ -95,7 +95,8 @@ def is_freed_after_forward(module: nn.Module) -> bool:
 
 def _kind(value: Any) -> str:
     """The name of its class, or of the class from which `fully_shard` has derived one."""
-    kind = type(value).__bases__[-1] if hasattr(type(value), "unshard") else type(value)
+    is_derived = isinstance(value, nn.Module) and hasattr(type(value), "unshard")
+    kind = type(value).__bases__[-1] if is_derived else type(value)
     return f"{kind.__module__}.{kind.__name__}"
 
 
