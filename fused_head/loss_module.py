@@ -53,6 +53,7 @@ class LossModule(nn.Module):
 
         They are checked together. After an error, nothing has changed.
         """
+        _refuse_in_a_whole_graph("the change of an option")
         kept = {name: value for name, value in self._config.options.items() if name not in options}
         known = {*self._config.values(), *self._options_of_other_types()}
         self._change(kept, {name: value for name, value in options.items() if value is not None or name not in known})
@@ -69,6 +70,7 @@ class LossModule(nn.Module):
         if "_config" in vars(self) and name not in vars(self):
             options = self._config.values()
             if name in options or name in self._options_of_other_types():
+                _refuse_in_a_whole_graph("the change of an option")
                 return self._change(self._config.options, {name: value})
             self._refuse_misspelt_option(name, value, options)
         super().__setattr__(name, value)
@@ -136,7 +138,6 @@ class LossModule(nn.Module):
         _LOSSES[key] = self
 
     def _change(self, kept: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
-        _refuse_in_a_whole_graph("the change of an option")
         options = {**kept, **changes}
         config = self._configure(options.pop("loss_type", self._config.loss_type), options).named()
         assigned = frozenset(name for name in (*self._assigned, *changes) if _is_number(options.get(name)))

@@ -187,10 +187,12 @@ def test_class_weights_of_0_give_no_gradient(backend):
     assert not any(each.any() for each in found.values())
 
 
-@pytest.mark.parametrize("options", [{}, dict(chunk_size=4), dict(chunk_size=4, reduction="none")], ids=str)
+@pytest.mark.parametrize("options", [{}, dict(chunk_size=200), dict(chunk_size=200, reduction="none")], ids=str)
 @pytest.mark.parametrize(("label_smoothing", "spread"), [(0.9, 0.7), (1.0, 0.05)])
+@pytest.mark.every_tile(slow=True)
 def test_smoothing_cancels_what_the_weight_s_rows_share(backend, options, label_smoothing, spread):
-    case = small(torch.bfloat16, spread=spread, bias=False)
+    """The shared column's error is one rounding a token, in dense PyTorch too, so a few tokens would compare noise."""
+    case = small(torch.bfloat16, spread=spread, bias=False, shape=(8, 64))
     case.hidden[..., 0], case.weight[:, 0] = 0, 8
     check(case, label_smoothing=label_smoothing, backend=backend, **options)
 
