@@ -176,9 +176,16 @@ def _defer(func: Any, args: Any, kwargs: Any) -> Deferred:
         # The shape of a mask's result depends on its values.
         args = args[0], [axis for index in args[1] for axis in _as_integers(index)]
     on_meta = kwargs | {"device": torch.device("meta")} if "device" in kwargs else kwargs
-    layout = func(*tree_map_only(Tensor, _layout_of, args), **on_meta)
+    on_layouts = _log_softmax_layout if func.overloadpacket is aten._log_softmax else func
+    layout = on_layouts(*tree_map_only(Tensor, _layout_of, args), **on_meta)
     device = source.device if kwargs.get("device") is None else torch.empty(0, device=kwargs["device"]).device
     return source.of(partial(_call, func, tree_map_only(Tensor, _kept, args), kwargs), layout, device)
+
+
+def _log_softmax_layout(layout: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    """On the meta device, PyTorch's own takes as long as a short call's matmuls."""
+    layout.size(dim)  # raises for a bad `dim`
+    return layout.new_empty(layout.shape, dtype=torch.float32 if half_to_float else None)
 
 
 def _as_integers(index: Tensor | None) -> tuple[Tensor | None, ...]:
