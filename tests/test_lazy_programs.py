@@ -1,6 +1,7 @@
 """Random programs of tensor operations give the same values and gradients on lazy and on real logits."""
 
 import random
+import sys
 from contextlib import nullcontext
 
 import pytest
@@ -162,6 +163,8 @@ def compare(seed, autocast):
     [(False, range(400)), (True, range(80)), pytest.param(False, range(400, 8000), marks=pytest.mark.slow)],
     ids=["float64", "autocast", "many"],
 )
-def test_random_programs(autocast, seeds):
+def test_random_programs(autocast, seeds, monkeypatch):
+    # Another test's import would leave only the path for pipelines tested.
+    monkeypatch.delitem(sys.modules, "torch.distributed.pipelining", raising=False)
     outcomes = [compare(seed, autocast) for seed in seeds]
     assert outcomes.count(None) < len(seeds) / 3 and outcomes.count(True) > len(seeds) / 20

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import PipelineStage, ScheduleZBVZeroBubble
 from torch.distributed.tensor import DTensor
 
-from fused_head import PolicyLoss, linear_cross_entropy, token_stats
+from fused_head import PolicyLoss, accelerate_model, linear_cross_entropy, token_stats
 
 from . import dense
 from .cases import make_case
@@ -98,6 +98,42 @@ def test_a_real_schedule(one_rank, matmuls, name, chunk_size):
     ScheduleZBVZeroBubble(stages, 4, loss_fn).step(CASE.hidden, target=CASE.ids, losses=[])
     torch.testing.assert_close((first.weight.grad, last.weight.grad), expected)
     assert sum(matmuls) == (count if chunk_size else min(count, 3)) * CASE.ids.numel() * CASE.weight.numel()
+
+
+def mean_loss(logits, ids):
+    return nn.functional.cross_entropy(logits.flatten(0, 1), ids.flatten())
+
+
+def of_log_probs(logits, ids):
+    return logits.logsumexp(-1).square().mean() - logits.log_softmax(-1).gather(-1, ids[..., None]).mean()
+
+
+ON_LOGITS = {
+    "cross-entropy": mean_loss,
+    "log-probs": of_log_probs,
+    "smoothing": lambda logits, ids: mean_loss(logits, ids) - logits.log_softmax(-1).mean(),
+    "real logits": lambda logits, ids: logits.square().mean(),
+    "both": lambda logits, ids: mean_loss(logits, ids) + logits.square().mean(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:fused_head formed")
+@pytest.mark.parametrize("name", ON_LOGITS)
+@pytest.mark.parametrize("bias", [False, True])
+def test_lazy_logits_under_a_real_schedule(one_rank, name, bias):
+    first, last = nn.Linear(16, 16).to(CASE.weight), nn.Sequential(nn.Tanh(), nn.Linear(16, 50, bias)).to(CASE.weight)
+    weights = [first.weight, *last.parameters()]
+    expected = torch.autograd.grad(ON_LOGITS[name](last(first(CASE.hidden)), CASE.ids), weights)
+    example = CASE.hidden[:1].clone().requires_grad_()
+    stages = [
+        PipelineStage(module, index, 2, example.device, input_args=example, output_args=module(example))
+        for index, module in enumerate((first, last))
+    ]
+    accelerate_model(last, head=last[1], engine_options={"chunk_size": 3})
+    ScheduleZBVZeroBubble(stages, 4, ON_LOGITS[name]).step(
+        CASE.hidden, target=CASE.ids, losses=[], return_outputs=False
+    )
+    torch.testing.assert_close(tuple(weight.grad for weight in weights), expected)
 
 
 def reaches(node, leaf):

@@ -1,6 +1,7 @@
 """Per-token statistics of a head's softmax, and their gradients. Nothing here knows a loss."""
 
 from .core import run, sharing_budget
+from .handover import through_one_node
 from .head import Head, LowRankHead
 from .operators import traced_gradient
 from .plan import Plan
@@ -23,6 +24,7 @@ __all__ = [
     "prepare_problem",
     "run",
     "sharing_budget",
+    "through_one_node",
     "traced_gradient",
     "with_teacher",
 ]

@@ -5,6 +5,7 @@ where the two meet. On torch 2.10 and 2.11, that node must have a single output 
 it is a sum of two empty tensors, and the head's gradients wait behind it for whichever pass wants them.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,3 +43,29 @@ class _Receiver(torch.autograd.Function):
         gradients = None, None, *ctx.gradients
         ctx.gradients.clear()
         return gradients
+
+
+def through_one_node(rows: Sequence[Tensor | None], parameters: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """The same tensors, for a Python function that takes them all. Their gradients meet as the engine's do."""
+    tensors = [*rows, *parameters]
+    sides = [[tensor for tensor in side if tensor is not None and tensor.requires_grad] for side in (rows, parameters)]
+    if not (all(sides) and torch.is_grad_enabled()):
+        return tensors
+    handover = Handover([], [], sides[0][0].new_empty(0))
+    link = _Receiver.apply(handover.hidden, (handover.empty,), *sides[0])
+    link = link + _Receiver.apply(handover.head, (handover.empty,), *sides[1])
+    linked = iter(_Sender.apply(link, handover, sides))
+    return [next(linked) if tensor is not None and tensor.requires_grad else tensor for tensor in tensors]
+
+
+class _Sender(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, link: Tensor, handover: Handover, sides: list[list[Tensor]]) -> tuple[Tensor, ...]:
+        ctx.handover, ctx.row_count = handover, len(sides[0])
+        ctx.set_materialize_grads(False)
+        return tuple(tensor.detach() for side in sides for tensor in side)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.handover.hidden[:], ctx.handover.head[:] = gradients[: ctx.row_count], gradients[ctx.row_count :]
+        return ctx.handover.empty, None, None
