@@ -27,9 +27,13 @@ class Handover(NamedTuple):
 
 def link_to(inputs: Inputs) -> tuple[Tensor, Handover]:
     """An autograd function takes the first in place of the leaves, and sends their gradients through the second."""
-    handover = Handover([], [], inputs.logit_multiplier.new_empty(0))
-    hidden = _Receiver.apply(handover.hidden, (handover.empty,), inputs.hidden)
-    return hidden + _Receiver.apply(handover.head, (handover.empty,), inputs.weight, inputs.bias), handover
+    return _link([inputs.hidden], [inputs.weight, inputs.bias], inputs.logit_multiplier.new_empty(0))
+
+
+def _link(rows: Sequence[Tensor | None], parameters: Sequence[Tensor | None], empty: Tensor) -> tuple[Tensor, Handover]:
+    handover = Handover([], [], empty)
+    of_rows = _Receiver.apply(handover.hidden, (empty,), *rows)
+    return of_rows + _Receiver.apply(handover.head, (empty,), *parameters), handover
 
 
 class _Receiver(torch.autograd.Function):
@@ -51,9 +55,7 @@ def through_one_node(rows: Sequence[Tensor | None], parameters: Sequence[Tensor 
     sides = [[tensor for tensor in side if tensor is not None and tensor.requires_grad] for side in (rows, parameters)]
     if not (all(sides) and torch.is_grad_enabled()):
         return tensors
-    handover = Handover([], [], sides[0][0].new_empty(0))
-    link = _Receiver.apply(handover.hidden, (handover.empty,), *sides[0])
-    link = link + _Receiver.apply(handover.head, (handover.empty,), *sides[1])
+    link, handover = _link(sides[0], sides[1], sides[0][0].new_empty(0))
     linked = iter(_Sender.apply(link, handover, sides))
     return [next(linked) if tensor is not None and tensor.requires_grad else tensor for tensor in tensors]
 

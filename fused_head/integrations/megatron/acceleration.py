@@ -13,7 +13,7 @@ from ... import Head, token_stats
 from ...lazy import HeadCall, LazyOptions, run_on_logits, vocabulary_slice
 from ...options import checked_engine_options
 from ...utils.tracing import has_fixed_shapes
-from .layers import check_own_loss, from_megatron, gathered, head_of, is_ours
+from .layers import check_own_loss, from_megatron, gathered, head_of, without_ours
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -35,13 +35,10 @@ def accelerate_model(model: Model, *, engine_options: Mapping[str, Any] | None =
             f"The output layer is a {type(layer).__name__}, and must be a ColumnParallelLinear; keep LoRA and "
             "fp8_output_proj off it."
         )
-    vars(layer)["_forward_impl"] = LazyMatmul(_stock(layer._forward_impl), layer, options, [])
-    language_model.compute_language_model_loss = FusedLoss(_stock(language_model.compute_language_model_loss), options)
+    vars(layer)["_forward_impl"] = LazyMatmul(without_ours(layer._forward_impl), layer, options, [])
+    own_loss = without_ours(language_model.compute_language_model_loss)
+    language_model.compute_language_model_loss = FusedLoss(own_loss, options)
     return model
-
-
-def _stock(method: Any) -> Any:
-    return method.replaced if is_ours(method) else method
 
 
 @dataclass

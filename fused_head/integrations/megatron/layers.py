@@ -56,7 +56,7 @@ def _check_options(layer: Any, config: Any) -> None:
 
 
 def check_own_loss(compute_loss: Any) -> None:
-    compute_loss = compute_loss.replaced if is_ours(compute_loss) else compute_loss
+    compute_loss = without_ours(compute_loss)
     base = from_megatron("models.common.language_module.language_module", "LanguageModule")
     if getattr(compute_loss, "__func__", None) is base.compute_language_model_loss:
         # Before megatron-core 0.21, that method chooses the kernel itself.
@@ -72,6 +72,10 @@ def check_own_loss(compute_loss: Any) -> None:
 def is_ours(method: Any) -> bool:
     """Whether `accelerate_model` has put it in place of the method that it holds as `replaced`."""
     return type(method).__module__.startswith(__package__)
+
+
+def without_ours(method: Any) -> Any:
+    return method.replaced if is_ours(method) else method
 
 
 def from_megatron(module: str, name: str) -> Any:

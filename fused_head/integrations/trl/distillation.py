@@ -75,10 +75,8 @@ class DivergenceCall:
             beta, self.engine_options, temperature=temperature, normalizer="sum", vocab_size=vocab_size
         )
         mask = completion_mask != 0
-        # TRL passes no tokens, and the divergence is the same for any.
-        ids = torch.zeros_like(mask, dtype=torch.long)
         out = loss_fn(
-            student_hidden_states, head, ids, mask=mask, teacher_hidden=teacher_hidden_states, teacher_head=teacher
+            student_hidden_states, head, mask=mask, teacher_hidden=teacher_hidden_states, teacher_head=teacher
         )
         count = mask.sum()
         total = count.clamp(min=1) if num_items_in_batch is None else num_items_in_batch
