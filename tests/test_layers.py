@@ -47,7 +47,8 @@ MAY_IMPORT = {
         *("engine.LowRankHead", "engine.WarnOnce"),
     },
     "integrations.losses": {"utils", "engine", "inputs", "losses", *API},
-    "integrations.verl.scoring": {"engine", "inputs", "integrations.frameworks", "Head"},
+    "integrations.verl.scoring": {"engine", "inputs", "integrations", "Head"},
+    "integrations.verl.losses": {"utils", "losses.objectives", "losses.tokens", "integrations.frameworks"},
     "profile": {"utils", "engine", "inputs", "losses", *API, "integrations.frameworks"},
 }
 

@@ -1,17 +1,17 @@
-"""TRL's and Liger's losses in our terms: their options, and subclasses of `PolicyLoss` for where they differ."""
+"""Other frameworks' losses in our terms: their options, and subclasses of `PolicyLoss` for where they differ."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..distillation_loss import DistillationLoss
-from ..engine import Stats, WarnOnce
+from ..engine import GradPrediction, Stats, WarnOnce
 from ..inputs import Arguments, Batch, Layout, Sequences
 from ..losses.batch_loss import BatchLoss
 from ..losses.config import LossConfig
-from ..losses.registry import BUILT_IN
+from ..losses.registry import BUILT_IN, Objective
 from ..losses.terms import Denominators
 from ..losses.tokens import Tokens
 from ..output import TokenStats
@@ -94,6 +94,10 @@ class _ExpectedConfig(_AnyBounds):
     takes_loss = False
 
     @property
+    def reads_logsumexp(self) -> bool:
+        return False
+
+    @property
     def outputs(self) -> list[str]:
         """Trainers report an accuracy only for supervised losses, and it makes the first matmul do more."""
         is_policy_loss = self.objective.built_in and self.objective.takes_advantages
@@ -129,3 +133,11 @@ class ExpectedFloat64Loss(ExpectedLoss):
     """For a trainer that takes its loss in float64."""
 
     _config_class = _Float64Config
+
+
+def float64_prediction(
+    token_losses: Callable[[Tokens], Tensor], batch: Batch, warning: WarnOnce, needs: str, entropy_gradient: bool
+) -> GradPrediction:
+    """That of an `ExpectedFloat64Loss` which sums `token_losses`, for an adapter that runs the engine itself."""
+    config = _Float64Config(Objective("expected", token_losses, "sum", needs, entropy_gradient), {})
+    return BatchLoss(config, batch, Denominators(1, 1), 1).prediction(warning)

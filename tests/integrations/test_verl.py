@@ -12,6 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fused_head.integrations import verl as plugin
 
@@ -23,6 +24,7 @@ if find_spec("verl") is not None:
     # Before another test imports a part of verl without the packages around it.
     import_module("verl")
 BOTH = ("logps", "entropy")
+MODES = ["vanilla", "dppo_tv", "dppo_kl", "sapo", "gpg", "dro", "cispo", "gspo", "geo_mean"]
 
 
 @pytest.fixture
@@ -125,9 +127,10 @@ def test_prompts_and_tools_cost_no_matmul(runs, form, packed, training):
 @pytest.mark.parametrize(
     ("mode", "options"),
     [
-        *((mode, {}) for mode in sorted(plugin.scoring.BY_TOKEN | plugin.scoring.BY_SEQUENCE)),
+        *((mode, {}) for mode in MODES),
         ("vanilla", dict(loss_agg_mode="seq-mean-token-mean", kl_loss_type="k3+")),
         ("vanilla", dict(loss_agg_mode="seq-mean-token-sum-norm", entropy_coeff=0)),
+        ("vanilla", dict(clip_ratio_low=-0.1, clip_ratio_high=5.0, clip_ratio_c=1.5, kl_loss_type="abs")),
     ],
     ids=str,
 )
@@ -135,18 +138,62 @@ def test_verl_s_losses_take_three_matmuls(runs, mode, options):
     check(runs, runs.loss_of(mode, **options), 3)
 
 
-@pytest.mark.parametrize("mode", sorted(plugin.scoring.BY_TOKEN | plugin.scoring.BY_SEQUENCE))
-def test_a_prediction_reads_no_value_from_the_device(runs, mode):
+@pytest.mark.parametrize("mode", ["sapo", "geo_mean", "gspo"])
+@pytest.mark.parametrize("aggregation", ["token-sum", "seq-mean-token-sum", "seq-mean-token-sum-norm"])
+def test_the_policy_loss_and_the_penalties_keep_their_own_weights(runs, mode, aggregation):
+    check(runs, runs.loss_of(mode, loss_agg_mode=aggregation), 3)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_zero_advantages_and_tokens_that_only_loss_mask_marks(runs, mode):
     rows = runs.rollouts()
-    data = runs.batch_of(rows, "padded", dp_size=1, batch_num_tokens=9, calculate_entropy=True)
-    tokens = plugin.scoring.MicroBatch(data, runs.loss_of(mode))
-    places = tokens.positions[tokens.live]
-    tokens._prediction(places)
-    tokens._slots = tokens._slots.to("meta")
-    for name in plugin.scoring.RESPONSE_FIELDS:
-        data[name] = data[name].to("meta")
-    stats = plugin.scoring.Stats(*torch.zeros(2, 4, device="meta"))
-    assert tokens._predict(places.to("meta"), ["logps", "entropy"], slice(4), stats).entropy.shape == (4,)
+    for row in rows:
+        row["loss_mask"] = torch.ones_like(row["loss_mask"])
+        row["advantages"][-1] = 0
+        del row["rollout_is_weights"]
+    matmuls = runs.HeadMatmuls()
+    engine = runs.bare_engine(model_of(), True)
+    runs.forward_step(engine, runs.batch_of(rows), None)
+    with matmuls:
+        runs.forward_step(engine, runs.batch_of(rows, calculate_entropy=True), runs.loss_of(mode))[0].backward()
+    assert matmuls.tokens == 3 * sum(len(row["loss_mask"]) for row in rows)
+
+
+@pytest.mark.parametrize("rounding", [0, 2e-7, 1e-4])
+def test_a_first_step_without_advantages_is_predicted(runs, rounding):
+    rows, engine = runs.rollouts(), runs.bare_engine(model_of(), True)
+    logps = runs.forward_step(engine, runs.batch_of(rows), None)[1]["log_probs"]
+    for row, own in zip(rows, logps.split([len(row["input_ids"]) for row in rows]), strict=True):
+        own = own[len(row["prompts"]) - 1 : -1]
+        row.update(advantages=0 * own, old_log_probs=own, ref_log_prob=own * (1 + rounding))
+    with runs.HeadMatmuls() as matmuls:
+        loss, outputs, _ = runs.forward_step(engine, runs.batch_of(rows), runs.loss_of())
+        loss.backward()
+    assert matmuls.tokens <= 3 * runs.scored(rows).sum()
+    assert loss.dtype == outputs["log_probs"].dtype == torch.float32
+
+
+class NoWaiting(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert func.overloadpacket.__name__ not in ("_local_scalar_dense", "nonzero"), func
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_verl_s_loss_runs_once_and_its_prediction_never_waits_for_the_device(runs, mode, monkeypatch):
+    token_losses, chunks = plugin.losses.Loss.token_losses, []
+
+    def without_waiting(loss, tokens):
+        chunks.append(len(tokens.logps))
+        with NoWaiting():
+            return token_losses(loss, tokens)
+
+    monkeypatch.setattr(plugin.losses.Loss, "token_losses", without_waiting)
+    verl_losses = import_module("verl.workers.utils.losses")
+    monkeypatch.setattr(verl_losses, "kl_penalty", calls := mock.Mock(wraps=verl_losses.kl_penalty))
+    data = runs.batch_of(runs.rollouts(), calculate_entropy=True)
+    runs.forward_step(runs.bare_engine(model_of(), True), data, runs.loss_of(mode))
+    assert len(chunks) > 1 and calls.call_count == 1
 
 
 def test_sft(runs):
@@ -161,6 +208,8 @@ def test_sft(runs):
         (dict(loss_mode="forward_kl_topk", use_policy_gradient=True), False),
         (dict(loss_mode="k1", use_policy_gradient=True), False),
         (dict(loss_mode="k3", use_policy_gradient=False), False),
+        (dict(loss_mode="k2", use_policy_gradient=True, use_task_rewards=False), False),
+        (dict(loss_mode="k2", use_policy_gradient=False, distillation_loss_coef=0.3, loss_max_clamp=None), False),
     ],
     ids=str,
 )

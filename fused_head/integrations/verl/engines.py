@@ -15,6 +15,7 @@ from ..megatron import accelerate_model
 from ..transformers import attach
 from ..transformers.attachment import attachment_of
 from ..transformers.calling import call_head
+from .losses import Loss
 from .scoring import ENGINE_OPTIONS, MicroBatch, setting
 
 Outputs = dict[str, Tensor]
@@ -68,11 +69,17 @@ def _forward_step(
     if not hasattr(engine, MARK) and _wants_our_head(engine) and engine.engine_config.strategy.startswith("fsdp"):
         raise RuntimeError(TOO_LATE)
     engine._fused_head_loss_function = loss_function
+    if _uses_our_head(engine, micro_batch):
+        loss_function = Loss(loss_function).for_verl()
     return stock(engine, micro_batch, loss_function, forward_only)
 
 
+def _uses_our_head(engine: Any, micro_batch: Any) -> bool:
+    return hasattr(engine, MARK) and setting(micro_batch, "use_fused_kernels", True)
+
+
 def _prepare_model_inputs(stock: Callable[..., Any], engine: Any, micro_batch: Any) -> Any:
-    if not hasattr(engine, MARK) or not setting(micro_batch, "use_fused_kernels", True):
+    if not _uses_our_head(engine, micro_batch):
         return stock(engine, micro_batch)
     inputs, output_args = stock(engine, _unfused(micro_batch))
     tokens = MicroBatch(micro_batch, getattr(engine, "_fused_head_loss_function", None))
@@ -105,6 +112,7 @@ def _prepare_model_outputs(
 def _patch_megatron(module: Any) -> None:
     _wrap(module.MegatronEngineWithLMHead, "_maybe_enable_fused_kernels", _mark_megatron_models)
     _wrap(module.MegatronEngineWithLMHead, "forward_step", _megatron_step)
+    _wrap(module.MegatronEngineWithLMHead, "postprocess_micro_batch_func", _megatron_loss)
     _wrap(find_hook("verl.models.mcore", "registry"), "gptmodel_forward_model_engine", _megatron_forward)
 
 
@@ -127,6 +135,11 @@ def _megatron_step(stock: Callable[..., Any], engine: Any, batch_iter: Any, *arg
     if engine.engine_config.use_fused_kernels:
         raise RuntimeError(TOO_LATE)
     return stock(engine, map(_unfused, batch_iter) if hasattr(engine, MARK) else batch_iter, *args, **kwargs)
+
+
+def _megatron_loss(stock: Callable[..., Any], engine: Any, *args: Any, loss_function: Any, **kwargs: Any) -> Any:
+    loss_function = Loss(loss_function).for_verl() if hasattr(engine, MARK) else loss_function
+    return stock(engine, *args, loss_function=loss_function, **kwargs)
 
 
 def _megatron_forward(stock: Callable[..., Any], model: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
