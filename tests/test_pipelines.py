@@ -117,11 +117,20 @@ ON_LOGITS = {
 }
 
 
+class HeadStage(nn.Module):
+    def __init__(self, bias, offsets):
+        super().__init__()
+        self.head, self.offsets = nn.Linear(16, 50, bias), nn.ParameterList([*torch.randn(offsets, 50)])
+
+    def forward(self, hidden):
+        return sum(self.offsets, self.head(hidden.tanh()))
+
+
 @pytest.mark.filterwarnings("ignore:fused_head formed")
 @pytest.mark.parametrize("name", ON_LOGITS)
-@pytest.mark.parametrize("bias", [False, True])
-def test_lazy_logits_under_a_real_schedule(one_rank, name, bias):
-    first, last = nn.Linear(16, 16).to(CASE.weight), nn.Sequential(nn.Tanh(), nn.Linear(16, 50, bias)).to(CASE.weight)
+@pytest.mark.parametrize(("bias", "offsets"), [(False, 0), (True, 0), (False, 1), (True, 2)])
+def test_lazy_logits_under_a_real_schedule(one_rank, name, bias, offsets):
+    first, last = nn.Linear(16, 16).to(CASE.weight), HeadStage(bias, offsets).to(CASE.weight)
     weights = [first.weight, *last.parameters()]
     expected = torch.autograd.grad(ON_LOGITS[name](last(first(CASE.hidden)), CASE.ids), weights)
     example = CASE.hidden[:1].clone().requires_grad_()
@@ -129,7 +138,7 @@ def test_lazy_logits_under_a_real_schedule(one_rank, name, bias):
         PipelineStage(module, index, 2, example.device, input_args=example, output_args=module(example))
         for index, module in enumerate((first, last))
     ]
-    accelerate_model(last, head=last[1], engine_options={"chunk_size": 3})
+    accelerate_model(last, head=last.head, engine_options={"chunk_size": 3})
     ScheduleZBVZeroBubble(stages, 4, ON_LOGITS[name]).step(
         CASE.hidden, target=CASE.ids, losses=[], return_outputs=False
     )

@@ -5,6 +5,7 @@ where the two meet. On torch 2.10 and 2.11, that node must have a single output 
 it is a sum of two empty tensors, and the head's gradients wait behind it for whichever pass wants them.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -49,9 +50,15 @@ class _Receiver(torch.autograd.Function):
         return gradients
 
 
-def through_one_node(rows: Sequence[Tensor | None], parameters: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """The same tensors, for a Python function that takes them all. Their gradients meet as the engine's do."""
+def through_one_node(rows: Sequence[Tensor | None], parameters: Sequence[Tensor | None]) -> list[Any]:
+    """The same tensors, which meet at that one node however they are used afterwards.
+
+    A schedule counts a gradient twice if two parameters meet the rows at some of the same nodes, and not at others.
+    """
     tensors = [*rows, *parameters]
+    # Only PyTorch's schedules need this, and a short call would feel its time.
+    if torch.compiler.is_dynamo_compiling() or "torch.distributed.pipelining" not in sys.modules:
+        return tensors
     sides = [[tensor for tensor in side if tensor is not None and tensor.requires_grad] for side in (rows, parameters)]
     if not (all(sides) and torch.is_grad_enabled()):
         return tensors

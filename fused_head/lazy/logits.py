@@ -4,7 +4,6 @@ The tensor is a `Deferred` one, which is right by itself under any operation. It
 short cut, and is dropped as soon as anything casts doubt on it.
 """
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from ..engine import Head, LowRankHead, through_one_node
+from ..engine import Head
 from .deferred import Deferred, Entries, Snapshot, deferring
 from .graph_input import GraphInput, as_plain_tensor, is_entering_graph
 from .guard import STALE
@@ -70,15 +69,10 @@ class LazyLogits(GraphInput):
 
 def lazy_logits(record: Record, dtype: torch.dtype) -> Tensor:
     """The output of `record`'s head, in `dtype`."""
-    head = record.head
-    up = head.up if isinstance(head, LowRankHead) else None
-    operands: Any = record.hidden, head.weight, head.bias, record.low_rank, up
+    record = record.with_one_meeting_node()
+    operands: Any = record.hidden, record.head.weight, record.head.bias, record.low_rank, record.up
     if torch.compiler.is_dynamo_compiling():
         return traced_logits(_linear(dtype, *operands), record)
-    # Only a zero-bubble schedule needs this, and a short call would feel its time.
-    if "torch.distributed.pipelining" in sys.modules:
-        hidden, low_rank, weight, bias, up = through_one_node((record.hidden, record.low_rank), (*operands[1:3], up))
-        operands = hidden, weight, bias, low_rank, up
     with deferring():
         logits = _Linear.apply(record, dtype, *operands)
     with torch._C.DisableTorchFunctionSubclass():

@@ -152,10 +152,9 @@ def _row_means(record: Record) -> Tensor:
         return logps + _shared_logsumexp(record) if factor is None else logps * factor
     # The mean logit is that of the weight's mean row, so this takes no pass of its own.
     dtype = torch.promote_types(head.weight.dtype, torch.float32)
-    row_sum = head.weight.sum(0, dtype=dtype)
-    # A zero-bubble schedule counts a gradient twice unless the weight and the bias meet the rows at one node.
-    terms = rows * row_sum if head.bias is None else (head.bias.sum(dtype=dtype) / len(row_sum)).addcmul(rows, row_sum)
-    means = terms.sum(1) * (record.scale / head.weight.shape[0])
+    sums = (rows * head.weight.sum(0, dtype=dtype)).sum(1)
+    sums = sums if head.bias is None else sums + head.bias.sum(dtype=dtype)
+    means = sums * (record.scale / head.weight.shape[0])
     return means if factor is None else (means - _shared_logsumexp(record)) * factor
 
 

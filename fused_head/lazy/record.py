@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..engine import Head
+from ..engine import Head, LowRankHead, through_one_node
 from ..engine.plan import CHUNK_BYTES, FLOAT32_CHUNK_LOGITS
 from ..utils.tracing import has_fixed_shapes
 
@@ -94,6 +94,19 @@ class Record:
     axis: int = -1  # the vocabulary's, counted from the end
     vocabulary: int | None = None  # of all the ranks of a sharded head
     is_slice: bool = False  # whether they are only this rank's columns of a sharded head
+
+    @property
+    def up(self) -> Tensor | None:
+        return self.head.up if isinstance(self.head, LowRankHead) else None
+
+    def with_one_meeting_node(self) -> "Record":
+        """Whatever reads these logits, the head's gradients then meet the rows' at one node, as a pipeline needs."""
+        rows, parameters = (self.hidden, self.low_rank), (self.head.weight, self.head.bias, self.up)
+        hidden, low_rank, weight, bias, up = through_one_node(rows, parameters)
+        if hidden is self.hidden and low_rank is self.low_rank:
+            return self
+        head = replace(self.head, weight=weight, bias=bias, **{} if up is None else {"up": up})
+        return replace(self, hidden=hidden, low_rank=low_rank, head=head)
 
     def scaled_head(self) -> Head:
         return replace(self.head, logit_scale=self.scale * (self.cap or 1), softcap=self.cap)
@@ -255,6 +268,7 @@ def _with_bias(record: Record, result: Tensor, other: Any, *, alpha: Any = 1) ->
     if not is_vector or result.dim() != record.hidden.dim() or other.is_complex():
         return None
     dtype = torch.promote_types(head.weight.dtype, torch.float32)
+    _, other = through_one_node([record.hidden], [other])
     bias = other.flatten().to(head.weight.device, dtype) * (alpha / record.scale)
     head = replace(head, bias=bias if head.bias is None else head.bias + bias)
     return replace(record, head=head, other_changes=(*record.other_changes, ("bias", "added")))
