@@ -49,8 +49,8 @@ def policy_loss_state(state: dict[str, Any]) -> dict[str, Any]:
     objective = vars(state["_recipe"].objective)
     declared = {name: objective[name] for name in ("name", "definition", "normalizer", "needs", "entropy_gradient")}
     # An assigned option was a plain attribute without effect, and would now hide the option itself.
-    assigned = {name: each for name, each in state.items() if name in PART_OF or name in objective.get("options", ())}
+    assigned = {name: value for name, value in state.items() if name in PART_OF or name in objective.get("options", ())}
     loss_type = objective["name"] if objective["definition"] is _Part else declared
     old = ("_options", "_temperature", "_settings", "_reporting", "_recipe", "_notice", *assigned)
-    kept = {name: each for name, each in state.items() if name not in old}
+    kept = {name: value for name, value in state.items() if name not in old}
     return kept | {"_arguments": {"loss_type": loss_type, **state["_options"], **assigned}}

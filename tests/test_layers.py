@@ -44,7 +44,7 @@ MAY_IMPORT = {
             "inputs.modules",
             "inputs.model_inputs",
         ),
-        *("engine.LowRankHead", "engine.WarnOnce"),
+        *("engine.LowRankHead", "engine.WarnOnce", "engine.autocast_dtype"),
     },
     "integrations.losses": {"utils", "engine", "inputs", "losses", *API},
     "integrations.verl.scoring": {"engine", "inputs", "integrations.frameworks", "Head"},

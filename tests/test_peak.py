@@ -69,7 +69,7 @@ def test_a_call_that_recomputes_takes_as_much_as_one_that_keeps_its_chunk(width)
 
 def test_the_measured_peak_grows_with_the_tokens_on_the_cpu(monkeypatch):
     weight = torch.randn(32_768, 256).div_(16).bfloat16().requires_grad_()
-    monkeypatch.setattr("fused_head.engine.plan.FLOAT32_CHUNK_LOGITS", 256 * len(weight))
+    monkeypatch.setattr("fused_head.engine.chunk_sizes.FLOAT32_CHUNK_LOGITS", 256 * len(weight))
     peaks = [measured_peak(count, weight) for count in (128, 256, 257, 512)]
     assert peaks == sorted(peaks)
 

@@ -159,7 +159,7 @@ def where_they_meet(node, *leaves):
 
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("chunk_size", [None, 12])
-def test_the_two_passes_as_torch_2_10_runs_them(matmuls, name, chunk_size):
+def test_the_two_passes_as_torch_2_10_runs_them(one_rank, matmuls, name, chunk_size):
     """The second starts at the node where the two meet, with all its output gradients added into the first."""
     (ours, reference, count), (hidden, weight, _) = LOSSES[name], CASE.leaves()
     expected = torch.autograd.grad(reference(hidden @ weight.T, CASE.ids), [hidden, weight])

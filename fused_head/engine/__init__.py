@@ -1,6 +1,7 @@
 """Per-token statistics of a head's softmax, and their gradients. Nothing here knows a loss."""
 
 from .core import run, sharing_budget
+from .devices import autocast_dtype, matmul_dtype
 from .handover import through_one_node
 from .head import Head, LowRankHead
 from .operators import traced_gradient
@@ -21,6 +22,8 @@ __all__ = [
     "Shard",
     "Stats",
     "WarnOnce",
+    "autocast_dtype",
+    "matmul_dtype",
     "prepare_problem",
     "run",
     "sharing_budget",

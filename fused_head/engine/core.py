@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ..utils.tuples import map_tensors
 from . import operators, schedules
-from .handover import Handover, link_to
+from .budget import check_limits
+from .handover import through_one_node
 from .memory import gradient_bytes, held_by_support
-from .plan import Plan, Schedule, check_limits, plan_call
+from .plan import Plan, Schedule, plan_call
 from .prediction import GradPrediction, WarnOnce
 from .problem import GradDtypes, Inputs, Problem, Spec
 from .saving import check_backward, load, save, unversioned, watch
@@ -31,7 +32,7 @@ def run(problem: Problem, prediction: GradPrediction, full_logps: bool = False, 
     if not spec.support_size:
         return _over_vocabulary(problem, prediction)
     full = replace(spec, support_size=0, score_size=0, grads=spec.grads if full_logps_grad else GradDtypes())
-    full = full.beside(held_by_support(spec))
+    full = full.holding(held_by_support(spec))
     check_limits(spec, *[full] * full_logps)
     stats = support_stats(inputs, _logged_plan(spec, GradPrediction()))
     if not full_logps:
@@ -46,7 +47,7 @@ def sharing_budget(*problems: Problem) -> list[Problem]:
     if (budget := problems[0].spec.options.max_workspace) is None:
         return list(problems)
     # Autograd adds up their gradients.
-    specs = [spec.beside(gradient_bytes(spec)) for _, spec in problems]
+    specs = [spec.holding(gradient_bytes(spec)) for _, spec in problems]
     if not torch.compiler.is_dynamo_compiling():
         check_limits(*specs, parts=len(specs))
     options = replace(specs[0].options, max_workspace=budget // len(specs))
@@ -73,7 +74,8 @@ def _over_vocabulary(problem: Problem, prediction: GradPrediction) -> Stats:
     if not any(spec.grads):
         return outputs
     is_tied = own_loss is not None and plan.relies_on_prediction and not plan.needs_fitted_factor
-    results = HeadStats.apply(*link_to(inputs), plan, warning, is_tied, outputs, (inputs, stats, saved))
+    leaves = through_one_node([inputs.hidden], [inputs.weight, inputs.bias])
+    results = HeadStats.apply(*leaves, plan, warning, is_tied, outputs, (inputs, stats, saved))
     if own_loss and is_tied:
         own_loss.scalars = results[:2]
     return Stats(*results[2:], *outputs[NUM_DIFFERENTIABLE:])
@@ -91,8 +93,9 @@ class HeadStats(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        link: Tensor,
-        handover: Handover,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
         plan: Plan,
         warning: WarnOnce | None,
         is_tied: bool,
@@ -100,14 +103,14 @@ class HeadStats(torch.autograd.Function):
         saved: tuple[Inputs, RowStats, schedules.Saved],
     ) -> tuple[Tensor | None, ...]:
         inputs, stats, kept = saved
-        ctx.handover, ctx.plan, ctx.warning, ctx.overwritten = handover, plan, warning, False
+        ctx.plan, ctx.warning, ctx.overwritten = plan, warning, False
         if inputs.teacher:
             # Most backward passes do not read a teacher, so autograd is not to check it.
             ctx.teacher_changed = watch(inputs.teacher)
             inputs = inputs._replace(teacher=map_tensors(unversioned, inputs.teacher))
         save(ctx, inputs, stats, kept)
         ctx.set_materialize_grads(False)
-        scalars = [link.new_empty(()) if is_tied else None for _ in range(2)]
+        scalars = [inputs.logit_multiplier.new_empty(()) if is_tied else None for _ in range(2)]
         return *scalars, *[None if output is None else output.detach() for output in outputs[:NUM_DIFFERENTIABLE]]
 
     @staticmethod
@@ -136,4 +139,4 @@ class HeadStats(torch.autograd.Function):
             warning=warning,
             teacher_changed=bool(inputs.teacher) and ctx.teacher_changed(),
         )
-        return ctx.handover.send(*gradients), None, None, None, None, None, None
+        return *gradients, None, None, None, None, None

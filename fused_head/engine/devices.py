@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 # Up to this hidden size a tile's epilogue takes about as long as its matmul.
 NARROW = 1024
@@ -68,6 +69,16 @@ def has_16_bit_matmul(device: torch.device, dtype: torch.dtype) -> bool:
     if _is_nvidia(device) and dtype == torch.bfloat16:
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return dtype.itemsize == 2 and (device.type == "cuda" or (device.type == "xpu" and torch.__version__ >= "2.13"))
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    """What a linear layer would round them to."""
+    dtype = torch.promote_types(hidden.dtype, weight.dtype)
+    return dtype if dtype == torch.float64 else autocast_dtype(hidden.device) or dtype
 
 
 def _is_nvidia(device: torch.device) -> bool:

@@ -167,7 +167,8 @@ def _coefficients(spec: Spec, rows: Inputs, sums: Divergence | None, grad_output
         log_acceptance=zeros,
     )
     if sums and (acceptance := sums.acceptance):
-        on_kl, on_log = (factors.divergence * each for each in _draft_derivatives(spec, rows, acceptance.log))
+        derivatives = _draft_derivatives(spec, rows, acceptance.log)
+        on_kl, on_log = (factors.divergence * derivative for derivative in derivatives)
         # The target's own d, and the other ids' part of `-q * sum(d)`, are gradients of outputs that exist.
         factors = factors._replace(
             divergence=on_kl,

@@ -75,7 +75,7 @@ class LowRankHead(Head):
     def widened(self, hidden: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
         """The two products as one: the wider hidden states, and the weight's frozen and trained columns."""
         padding = (0, -self.up.shape[1] % 8)
-        down, up = (torch.nn.functional.pad(each, padding) for each in (self.down(hidden), self.up))
+        down, up = (torch.nn.functional.pad(matrix, padding) for matrix in (self.down(hidden), self.up))
         hidden = torch.cat([hidden, down.to(hidden.dtype)], dim=1)
         if self.weight.requires_grad:
             return hidden, None, torch.cat([self.weight, up], dim=1)

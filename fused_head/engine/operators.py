@@ -18,7 +18,9 @@ from torch.utils._pytree import tree_map
 from ..utils.tuples import map_tensors
 from . import schedules
 from .backends import Stored, backend_for
-from .plan import Plan, Schedule, check_limits, default_chunk_rows, plan_call, recomputing_plan
+from .budget import check_limits
+from .chunk_sizes import default_chunk_rows
+from .plan import Plan, Schedule, plan_call, recomputing_plan
 from .prediction import GradPrediction, OwnLoss, read_later
 from .problem import EngineOptions, GradDtypes, Inputs, Problem, Spec, operand_copies, spec_of
 from .saving import check_backward, tensors_of, with_tensors
@@ -114,8 +116,8 @@ def _problem(
     """The reverse of `run`. Only the number of rows, and the bytes that follow from it, may stay symbolic."""
     inputs, options = Inputs._make([*student, Inputs(*teacher) if teacher else None]), EngineOptions(*engine_options)
     shard = Shard(0, int(inputs.weight.shape[0]), int(inputs.weight.shape[0]))
-    more = dict(outputs=frozenset(outputs.split()), top_size=top_size, held_bytes=held_bytes, divergence=divergence)
-    spec = spec_of(inputs, dtype, softcap_scale, needs_grad, options, shard, may_wait=False, **more)
+    fields = dict(outputs=frozenset(outputs.split()), top_size=top_size, held_bytes=held_bytes, divergence=divergence)
+    spec = spec_of(inputs, dtype, softcap_scale, needs_grad, options, shard, may_wait=False, **fields)
     if inputs.teacher:
         teacher_spec = spec_of(inputs.teacher, teacher_dtype, teacher_softcap_scale, [False] * 3, options, shard)
         spec = replace(spec, teacher=teacher_spec)
@@ -124,9 +126,9 @@ def _problem(
 
 def _plan(inputs: Inputs, spec: Spec) -> Plan:
     """For a gradient that is not known."""
-    spec = spec.beside(operand_copies(inputs, spec))
+    spec = spec.holding(operand_copies(inputs, spec))
     if inputs.teacher and spec.teacher:
-        spec = spec.beside(operand_copies(inputs.teacher, spec.teacher))
+        spec = spec.holding(operand_copies(inputs.teacher, spec.teacher))
     check_limits(spec)
     plan = plan_call(spec, ANY_GRADS)
     if plan.schedule is Schedule.DENSE and not _may_keep_chunk(spec):
@@ -280,9 +282,8 @@ def backward(results: Sequence[Tensor], grads: Sequence[Tensor | None], loss: st
     if plan.schedule is Schedule.DENSE:
         # The gradient overwrites the logits, and an operator may not change what was saved.
         saved = [map_tensors(Tensor.clone, saved[0])]
-    return [
-        each.contiguous() for each in schedules.backward(inputs, plan, stats, saved, grad_outputs) if each is not None
-    ]
+    by_leaf = schedules.backward(inputs, plan, stats, saved, grad_outputs)
+    return [gradient.contiguous() for gradient in by_leaf if gradient is not None]
 
 
 def _multiplied(inputs: Inputs, plan: Plan, prepared: Sequence[Tensor], factor: Tensor) -> list[Tensor]:

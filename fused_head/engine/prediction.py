@@ -48,13 +48,13 @@ class OwnLoss:
     scalars: Sequence[Tensor] = ()  # none, if nothing was predicted
 
     def loss(self, loss: Tensor) -> Tensor:
-        return _Tied.apply(loss, self.scalars[0]) if self.scalars else loss
+        return _TiedToScalar.apply(loss, self.scalars[0]) if self.scalars else loss
 
     def output(self, values: Tensor) -> Tensor:
-        return _Tied.apply(values, self.scalars[1]) if self.scalars else values
+        return _TiedToScalar.apply(values, self.scalars[1]) if self.scalars else values
 
 
-class _Tied(torch.autograd.Function):
+class _TiedToScalar(torch.autograd.Function):
     """`values`. The scalar's gradient is theirs if that is one number, and otherwise its size."""
 
     @staticmethod

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..utils.checks import check_choice, check_count, check_number
 from ..utils.tuples import map_tensors
-from .devices import Tiling, cdiv, has_16_bit_matmul, runs_kernels, tiling_on
+from .devices import Tiling, cdiv, has_16_bit_matmul, matmul_dtype, runs_kernels, tiling_on
 from .entries import MAX_SLOTS
 from .head import Head, LowRankHead
 from .shards import Shard
@@ -212,7 +212,7 @@ class Spec:
         """Once the forward pass has found the likeliest ids, they are like any other `score_ids`."""
         return replace(self, score_size=self.picks, top_size=0) if self.top_size else self
 
-    def beside(self, held_bytes: int) -> "Spec":
+    def holding(self, held_bytes: int) -> "Spec":
         return replace(self, held_bytes=self.held_bytes + held_bytes) if held_bytes else self
 
     def stats_like(self, vector: Tensor) -> RowStats:
@@ -265,10 +265,7 @@ def prepare_problem(
 
     `class_weights` are those of the whole vocabulary in `mean_logits`, and all 1 by default.
     """
-    dtype = torch.promote_types(hidden.dtype, head.weight.dtype)
-    if dtype != torch.float64 and torch.is_autocast_enabled(hidden.device.type):
-        dtype = torch.get_autocast_dtype(hidden.device.type)
-    height = head.softcap or head.logit_scale
+    dtype, height = matmul_dtype(hidden, head.weight), head.softcap or head.logit_scale
     if isinstance(temperature, Tensor):
         multiplier = height / temperature.to(sum_dtype_of(dtype))
     else:
@@ -287,9 +284,9 @@ def prepare_problem(
     leaves = hidden, weight, head.bias
     needs_grad = [torch.is_grad_enabled() and leaf is not None and leaf.requires_grad for leaf in leaves]
     softcap_scale = head.softcap and head.logit_scale / height
-    more = dict(held_bytes=copied_bytes, outputs=frozenset(outputs), top_size=top_size, may_wait=may_wait)
-    spec = spec_of(inputs, dtype, softcap_scale, needs_grad, options, shard, **more)
-    return Problem(inputs, spec if torch.compiler.is_dynamo_compiling() else spec.beside(operand_copies(inputs, spec)))
+    fields = dict(held_bytes=copied_bytes, outputs=frozenset(outputs), top_size=top_size, may_wait=may_wait)
+    spec = spec_of(inputs, dtype, softcap_scale, needs_grad, options, shard, **fields)
+    return Problem(inputs, spec if torch.compiler.is_dynamo_compiling() else spec.holding(operand_copies(inputs, spec)))
 
 
 def spec_of(
@@ -299,7 +296,7 @@ def spec_of(
     needs_grad: Sequence[bool],
     options: EngineOptions,
     shard: Shard,
-    **more: Any,
+    **fields: Any,
 ) -> Spec:
     """`needs_grad` has a flag for the hidden states, the weight and the bias."""
     hidden = inputs.hidden
@@ -325,7 +322,7 @@ def spec_of(
         on_gpu=not hidden.is_cpu,
         options=options,
         **arithmetic,
-        **more,
+        **fields,
     )
 
 
@@ -364,7 +361,7 @@ def with_teacher(
         lk_eta=torch.ones_like(multiplier) * lk_eta if divergence == "lk_lambda" else None,
         untempered_multiplier=None if temperature is None else multiplier * temperature,
     )
-    spec = replace(student.spec, teacher=teacher.spec, divergence=divergence).beside(teacher.spec.held_bytes)
+    spec = replace(student.spec, teacher=teacher.spec, divergence=divergence).holding(teacher.spec.held_bytes)
     return Problem(inputs, spec) if temperature is None else Problem(inputs, spec).asking("untempered_logps")
 
 

@@ -30,8 +30,8 @@ class Shard(NamedTuple):
         values = shared()
         mine = torch.tensor([rows, *map(_checksum, values.values())], device=head.weight.device)
         sizes, *checksums = stacked(mine, head.group).T.tolist()
-        for name, each in zip(values, checksums, strict=True):
-            if len(set(each)) > 1:
+        for name, by_rank in zip(values, checksums, strict=True):
+            if len(set(by_rank)) > 1:
                 raise ValueError(
                     f"The ranks of the head's group must all score the same tokens alike, but differ in {name}. Pass "
                     "the tensor-parallel group, and gather sequence-parallel inputs first."

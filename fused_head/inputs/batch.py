@@ -111,17 +111,17 @@ class Batch:
             top_size=int(top_logps or 0),
             outputs=outputs,
             class_weights=class_weights,
-            **{name: self.each_loop(ids) for name, ids in self.scored.items() if name != "teacher_ids"},
+            **{name: self.repeat_for_loops(ids) for name, ids in self.scored.items() if name != "teacher_ids"},
         )
         # These may have gradients, so they cannot wait to be flattened from inside the engine's autograd function.
         self.extras, self.constants = self._extras()
 
     def problem_of(
-        self, rows: Tensor, head: Head, ids: Tensor, shard: Shard, copied_bytes: int, **more: Any
+        self, rows: Tensor, head: Head, ids: Tensor, shard: Shard, copied_bytes: int, **keywords: Any
     ) -> Problem:
         """For any head, with this call's temperature and options. `ids` has an entry for each token."""
-        more |= dict(temperature=self.temperature, options=self.options, shard=shard, copied_bytes=copied_bytes)
-        return prepare_problem(rows, head, self.each_loop(ids), may_wait=not self.fixed, **more)
+        keywords |= dict(temperature=self.temperature, options=self.options, shard=shard, copied_bytes=copied_bytes)
+        return prepare_problem(rows, head, self.repeat_for_loops(ids), may_wait=not self.fixed, **keywords)
 
     def run(
         self, problem: Problem, prediction: GradPrediction, full_logps: bool = False, full_logps_grad: bool = True
@@ -218,7 +218,7 @@ class Batch:
         present = [vector for vector in vectors if vector is not None]
         return torch.cat(present) if present else None
 
-    def each_loop(self, values: Tensor) -> Tensor:
+    def repeat_for_loops(self, values: Tensor) -> Tensor:
         return values if self.loops == 1 else values.repeat_interleave(self.loops, dim=0)
 
     def _temperature(self, temperature: Any) -> float | Tensor:
@@ -232,7 +232,7 @@ class Batch:
                 self.layout.refuse(
                     bad, "temperature must be finite and above 0 at every live token; use 1 for greedy ones."
                 )
-                return values.masked_fill(bad, 1) if self.fixed else self.each_loop(values)
+                return values.masked_fill(bad, 1) if self.fixed else self.repeat_for_loops(values)
             temperature = temperature.item()
         check_number("temperature", temperature, above=0)
         # A graph takes a number that changes as an input, but only where it meets a tensor.

@@ -122,9 +122,9 @@ class Layout(ABC):
             return True
         if is_column and self._fits_sequences(values.shape[0]):
             return False
-        other = self._by_sequence_advice() if self.has_sequences else "cu_seqlens or segment_ids to mark sequences"
+        advice = self._by_sequence_advice() if self.has_sequences else "cu_seqlens or segment_ids to mark sequences"
         raise ValueError(
-            f"{name} has shape {tuple(values.shape)}; pass {tuple(self.shape)} for each token, or {other}."
+            f"{name} has shape {tuple(values.shape)}; pass {tuple(self.shape)} for each token, or {advice}."
         )
 
     def has_one_number_each(self, values: Tensor) -> bool:

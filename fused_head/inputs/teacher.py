@@ -41,7 +41,7 @@ def teacher_problem(batch: Batch, vocab_size: int | None) -> Problem:
     copies = (not hidden.is_contiguous()) + (rows is not flat) + batch.loops * (batch.loops > 1)
     with torch.no_grad():
         return batch.problem_of(
-            batch.each_loop(rows), head, batch.layout.ids, spec.shard, copies * hidden.numel() * hidden.itemsize
+            batch.repeat_for_loops(rows), head, batch.layout.ids, spec.shard, copies * hidden.numel() * hidden.itemsize
         )
 
 
@@ -84,5 +84,5 @@ def with_top_k(batch: Batch, tail: str) -> tuple[Problem, TopK]:
         in_tail = torch.zeros_like(is_first).scatter(1, order, is_first)[:, ids.shape[1] :]
         ids = torch.cat([own, ids], 1)
     inputs, spec = batch.problem
-    problem = Problem(inputs._replace(score_ids=batch.each_loop(ids)), replace(spec, score_size=ids.shape[1]))
+    problem = Problem(inputs._replace(score_ids=batch.repeat_for_loops(ids)), replace(spec, score_size=ids.shape[1]))
     return problem.asking("tail_logps") if tail == "bucket" else problem, TopK(logps, in_tail)

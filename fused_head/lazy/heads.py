@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..engine import Head, LowRankHead
+from ..engine import Head, LowRankHead, autocast_dtype, matmul_dtype
 from ..inputs.modules import fixed_down, is_freed_after_forward, is_lora, read_module
 from ..utils.ranks import is_distributed
 from ..utils.tracing import has_fixed_shapes
 from .guard import WeightGuard
 from .logits import lazy_logits
-from .record import HeadCall, LazyOptions, Record, autocast_dtype, name_of
+from .record import HeadCall, LazyOptions, Record, name_of
 
 # Up to this many rows, real logits are quicker, and small.
 FEW_ROWS = 256
@@ -48,8 +48,8 @@ class HeadSettings:
 def make_lazy(head: nn.Module, settings: HeadSettings) -> None:
     """In place. It may be repeated, as it must be once something has wrapped the head or its forward."""
     if isinstance(head, nn.ModuleList):
-        for each_head in head:
-            make_lazy(each_head, settings)
+        for layer in head:
+            make_lazy(layer, settings)
         return
     # These wrappers' own forwards shard the weight, or run the head again.
     while inner := head._modules.get("_fsdp_wrapped_module") or head._modules.get("_checkpoint_wrapped_module"):
@@ -185,7 +185,7 @@ class _Matmuls(TorchFunctionMode):
             hidden, matrix, bias = given["input"], given[OPERANDS[name][1]], given.get("bias")
             weight = matrix if name == "linear" or matrix.dim() != 2 else matrix.T
             if weight.shape[:-1] == (self.vocabulary,) and _is_usable(hidden, weight):
-                dtype = kwargs.get("out_dtype") or _output_dtype(hidden, weight)
+                dtype = kwargs.get("out_dtype") or matmul_dtype(hidden, weight)
                 if autocast_dtype(hidden.device) is None:
                     hidden, weight = self._narrow(hidden), self._narrow(weight)
                 return self.logits(hidden, weight, bias, dtype)
@@ -213,10 +213,10 @@ class _Matmuls(TorchFunctionMode):
         mesh, local_bias = weight.device_mesh, None if bias is None else bias.to_local()
         # The engine adds the ranks' parts of dX, so that gradient is replicated too.
         record = self._record(hidden.to_local(), Head(weight.to_local(), bias=local_bias, group=mesh.get_group()))
-        return sharded_logits(replace(record, vocabulary=weight.shape[0]), dtype or _output_dtype(hidden, weight), mesh)
+        return sharded_logits(replace(record, vocabulary=weight.shape[0]), dtype or matmul_dtype(hidden, weight), mesh)
 
     def logits_of(self, hidden: Tensor, head: Head, dtype: torch.dtype | None = None) -> Tensor:
-        return lazy_logits(self._record(hidden, head), dtype or _output_dtype(hidden, head.weight))
+        return lazy_logits(self._record(hidden, head), dtype or matmul_dtype(hidden, head.weight))
 
     def _record(self, hidden: Tensor, head: Head) -> Record:
         """With copies of what may change, or be freed, before the logits are read."""
@@ -243,9 +243,4 @@ def vocabulary_slice(call: HeadCall, hidden: Tensor, head: Head, dtype: torch.dt
     record = Record(
         call, hidden.clone(), head, weight_guard=WeightGuard(head.weight, None), is_slice=head.group is not None
     )
-    return lazy_logits(record, dtype or _output_dtype(hidden, head.weight))
-
-
-def _output_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
-    dtype = torch.promote_types(hidden.dtype, weight.dtype)
-    return dtype if dtype == torch.float64 else autocast_dtype(hidden.device) or dtype
+    return lazy_logits(record, dtype or matmul_dtype(hidden, head.weight))

@@ -238,7 +238,7 @@ def _answered(func: Any, name: str, record: Record, logits: Any, args: Any, kwar
         can_repeat = record.logp_factor is None or not record.call.options.z_loss_coef
         func = partial(cross_entropy_with, record.call.options) if can_repeat else None
     on_real = None if is_sharded or func is None else partial(_gradient_of_real, func, Snapshot(logits), args, kwargs)
-    return _Tie.apply(record.call, on_real, logits, result)[0]
+    return _TiedToLogits.apply(record.call, on_real, logits, result)[0]
 
 
 def _gradient_of_real(func: Any, snapshot: Snapshot, args: Any, kwargs: Any, grad_output: Tensor) -> Tensor:
@@ -249,7 +249,7 @@ def _gradient_of_real(func: Any, snapshot: Snapshot, args: Any, kwargs: Any, gra
         return torch.autograd.grad(func(logits.to(dtype), *args, **kwargs), logits, grad_output.to(dtype))[0]
 
 
-class _Tie(torch.autograd.Function):
+class _TiedToLogits(torch.autograd.Function):
     """Joins the engine's results to the logits' node, so that the backward pass comes by the hooks of FSDP there.
 
     If someone watches the logits, whether before the read or after it, the gradient goes to them and not to the engine.
@@ -279,8 +279,8 @@ class _Tie(torch.autograd.Function):
         return None, None, on_real(grad_outputs[0]), None
 
 
-def run_on_logits(logits: Any, work: Callable[[Tensor, Head], Any]) -> tuple[Any, Record | None]:
-    """`work(hidden, head)`, for the hidden states and the head that give `logits`, and their record.
+def run_on_logits(logits: Any, score: Callable[[Tensor, Head], Any]) -> tuple[Any, Record | None]:
+    """`score(hidden, head)`, for the hidden states and the head that give `logits`, and their record.
 
     Both are None if `logits` are not just those of a head.
     """
@@ -301,12 +301,12 @@ def run_on_logits(logits: Any, work: Callable[[Tensor, Head], Any]) -> tuple[Any
         record.call.autocast(record.hidden.device),
         torch.set_grad_enabled(torch.is_grad_enabled() and logits.requires_grad),
     ):
-        result = work(record.hidden, record.scaled_head())
+        result = score(record.hidden, record.scaled_head())
     if not is_tied:
         return result, record
     leaves, structure = tree_flatten(result)
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
-    tied = _Tie.apply(record.call, None, logits, *(leaves[place] for place in places)) if places else ()
+    tied = _TiedToLogits.apply(record.call, None, logits, *(leaves[place] for place in places)) if places else ()
     for place, leaf in zip(places, tied, strict=True):
         leaves[place] = leaf
     return tree_unflatten(leaves, structure), record

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..cross_entropy import linear_cross_entropy
-from ..engine import Head
+from ..engine import Head, autocast_dtype
 from ..output import TokenStats
 from ..stats import token_stats
-from .record import LOGSUMEXP, LazyOptions, Record, autocast_dtype
+from .record import LOGSUMEXP, LazyOptions, Record
 
 
 def answer(name: str, record: Record, logits: Tensor, args: Any, kwargs: Any) -> Any:

@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..engine import Head, LowRankHead, through_one_node
-from ..engine.plan import CHUNK_BYTES, FLOAT32_CHUNK_LOGITS
+from ..engine import Head, LowRankHead, autocast_dtype, through_one_node
+from ..engine.chunk_sizes import CHUNK_BYTES, FLOAT32_CHUNK_LOGITS
 from ..utils.tracing import has_fixed_shapes
 
 # These read no entry, and change nothing.
@@ -72,10 +72,6 @@ class HeadCall:
                 "is right, but takes their memory. docs/transformers.md lists the operations that need none.",
                 stacklevel=1,
             )
-
-
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -142,7 +142,7 @@ def _find_note(context: ComptimeContext) -> None:
 
 def _drop_notes(context: ComptimeContext) -> None:
     notes, node, _ = _notes(context)
-    for relative in [other for other in notes if node in notes and notes[other][1] is notes[node][1]]:
+    for relative in [noted for noted in notes if node in notes and notes[noted][1] is notes[node][1]]:
         del notes[relative]
 
 

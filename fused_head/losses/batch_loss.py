@@ -59,8 +59,8 @@ class BatchLoss:
             untempered = batch.run(second, expected).logps
         reads_reference = batch.arguments.ref_logps is not None and (config.has_kl or config.basic_metrics)
         stats = batch.run(problem, self.prediction(warning), full_logps=reads_reference, full_logps_grad=config.has_kl)
-        if (other := self._other_rows) and stats.is_top1 is not None:
-            stats = stats._replace(is_top1=stats.is_top1 & beats_other_rows(stats, other))
+        if (other_rows := self._other_rows) and stats.is_top1 is not None:
+            stats = stats._replace(is_top1=stats.is_top1 & beats_other_rows(stats, other_rows))
         return stats if untempered is None else stats._replace(untempered_logps=untempered)
 
     def by_token(self, values: Tensor) -> Tensor:
@@ -129,9 +129,9 @@ class BatchLoss:
             head = replace(head, bias=head.bias.clamp(min=-6e4))
         shard, ids = Shard.of(head, dict), torch.zeros_like(batch.layout.ids)
         top_size = int("is_top1" in self.config.outputs)
-        other = batch.problem_of(batch.rows, head, ids, shard, copied_bytes=0, outputs=["logsumexp"], top_size=top_size)
-        self.problem, other = sharing_budget(self.problem.asking("logsumexp"), other)
-        return batch.run(other, GradPrediction(other_grads=frozenset({"logsumexp", "entropy"})))
+        extra = batch.problem_of(batch.rows, head, ids, shard, copied_bytes=0, outputs=["logsumexp"], top_size=top_size)
+        self.problem, extra = sharing_budget(self.problem.asking("logsumexp"), extra)
+        return batch.run(extra, GradPrediction(other_grads=frozenset({"logsumexp", "entropy"})))
 
     def _gather(self) -> LossInputs:
         config, batch, arguments = self.config, self.batch, self.batch.arguments

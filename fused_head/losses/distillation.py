@@ -132,10 +132,10 @@ def with_other_rows(stats: Stats, logsumexp: Tensor, entropy: Tensor) -> Stats:
     )
 
 
-def beats_other_rows(stats: Stats, other: Stats) -> Tensor:
+def beats_other_rows(stats: Stats, other_rows: Stats) -> Tensor:
     """Whether the target's logit is above that of the likeliest row past `vocab_size`."""
-    assert stats.logsumexp is not None and other.logsumexp is not None and other.score_logps is not None
-    terms = torch.stack([stats.logps, stats.logsumexp, -other.score_logps[:, 0], -other.logsumexp])
+    assert stats.logsumexp is not None and other_rows.logsumexp is not None and other_rows.score_logps is not None
+    terms = torch.stack([stats.logps, stats.logsumexp, -other_rows.score_logps[:, 0], -other_rows.logsumexp])
     # The two come from different softmaxes, so a tie shows only to within their rounding.
     return terms.sum(0) > 8 * torch.finfo(terms.dtype).eps * (1 + terms.abs().sum(0))
 

@@ -91,10 +91,10 @@ def evaluate(
     """`stats` has a row for each loop of each token. All but the objective sees only the last loop."""
     last = stats if inputs.loops == 1 else stats.at(slice(inputs.loops - 1, None, inputs.loops))
     divergence = _divergence(config, inputs, last) if penalties else None
-    if inputs.other_logsumexp is not None and inputs.other_entropy is not None:
+    if (logsumexp := inputs.other_logsumexp) is not None and inputs.other_entropy is not None:
         # A masked token's outputs must stay 0.
-        other = inputs.other_logsumexp if inputs.live is None else inputs.other_logsumexp.where(inputs.live, -torch.inf)
-        last = with_other_rows(last, other, inputs.other_entropy)
+        logsumexp = logsumexp if inputs.live is None else logsumexp.where(inputs.live, -torch.inf)
+        last = with_other_rows(last, logsumexp, inputs.other_entropy)
     logps, entropy = last.logps, last.entropy
     assert entropy is not None
     full_logps = logps if last.full_logps is None else last.full_logps

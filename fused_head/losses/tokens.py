@@ -32,9 +32,9 @@ def clamp(values: Tensor, low: Any, high: Any) -> Tensor:
     return values.clamp(min=low).clamp(max=high)
 
 
-def add_scaled(values: Tensor, other: Tensor, factor: float | Tensor) -> Tensor:
+def add_scaled(values: Tensor, addend: Tensor, factor: float | Tensor) -> Tensor:
     """`values + factor * other`, in one launch if `factor` is a number."""
-    return values + factor * other if isinstance(factor, Tensor) else values.add(other, alpha=factor)
+    return values + factor * addend if isinstance(factor, Tensor) else values.add(addend, alpha=factor)
 
 
 @dataclass(frozen=True, eq=False)

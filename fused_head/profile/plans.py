@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ..engine import EngineOptions, Plan
+from ..engine.budget import check_limits
 from ..engine.devices import tiling_for
-from ..engine.plan import check_limits, plan_call
+from ..engine.plan import plan_call
 from ..engine.problem import Spec, copy_bytes
 from ..inputs import Arguments
 from ..inputs.arguments import MAX_TOKENS

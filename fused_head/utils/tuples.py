@@ -12,7 +12,7 @@ def map_tensors(function: Callable[..., Any], first: Tensors, *others: Tensors) 
         return first if first is None else function(first, *others)
     if others:
         fields = [
-            None if each[0] is None else map_tensors(function, *each) for each in zip(first, *others, strict=True)
+            None if alike[0] is None else map_tensors(function, *alike) for alike in zip(first, *others, strict=True)
         ]
     else:
         fields = [

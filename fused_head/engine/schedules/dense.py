@@ -9,25 +9,20 @@
 
 If only the log-probs have a gradient, a row of dX is that number times a fixed vector. So dX's matmul needs no
 prediction, and keeps the GPU busy while the CPU makes one for dW.
-
-A chunk may end inside a sequence whose gradient is known only up to a factor. Such chunks' parts of dW are added up
-apart, and join the sum when their sequence ends and gives that factor.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from ...utils.tuples import map_tensors
 from ..backends import Backend, Chunk, LogitsGrad, Stored
 from ..chunks import chunk_gradient, forward_chunk
 from ..plan import Plan
-from ..prediction import Comparison, GradPrediction, fitted_factor, joined_predictions, read_later
-from ..problem import Inputs, Store
-from ..stats import RowStats, Stats, concatenated
+from ..prediction import GradPrediction, joined_predictions
+from ..problem import Store
+from ..stats import RowStats, Stats
 from .gradients import GradSums, HeadGrad, HeadMatrices, HiddenGrad
+from .predictor import Predictor, start_check
 
 
 class Saved(NamedTuple):
@@ -40,42 +35,36 @@ class Saved(NamedTuple):
 
 
 def forward(backend: Backend, plan: Plan, prediction: GradPrediction) -> tuple[list[RowStats], Saved]:
-    buffer, last = backend.buffer(plan.size, backend.vocabulary), plan.chunks[-1]
-    if len(plan.chunks) == 1 and not plan.only_logps:
+    buffer, (*earlier, last) = backend.buffer(plan.size, backend.vocabulary), plan.chunks
+    if not (earlier or plan.only_logps):
         only = forward_chunk(backend, last, buffer)
         return [only.stats], Saved(only.stored)
 
     hidden_grad, head_grad = HiddenGrad.empty(backend, last.stop), HeadGrad(backend, plan.weight_sum_dtype)
-    predictor, stats = _Predictor(backend, plan, prediction, head_grad), []
-    # The last chunk's dX keeps the GPU busy: during any check of a prediction, and otherwise during the loss.
-    predicts = last.start > 0 and (plan.spec.grads.head or not plan.only_logps)
-    chunk: Chunk | None
-    for rows in plan.chunks:
-        # The earlier chunk's teacher and gradient must be freed first.
-        chunk = grad = None
-        chunk = forward_chunk(backend, rows, buffer, gradient_follows=rows != last and not prediction.reads_divergence)
-        if rows == last and predicts:
-            predictor.end_sequence(rows, chunk)
-        elif plan.only_logps:
-            grad = backend.differentiate_logps(chunk)
-            hidden_grad.write(rows, grad)
-            if predicts:
-                predictor.add_to_head(rows, chunk, grad)
+    predictor, stats = Predictor(backend, plan, prediction, head_grad), []
+    for rows in earlier:
+        chunk = forward_chunk(backend, rows, buffer, gradient_follows=not prediction.reads_divergence)
+        if plan.only_logps:
+            hidden_grad.write(rows, grad := backend.differentiate_logps(chunk))
+            predictor.add_to_head(rows, chunk, grad)
         else:
-            grad = chunk_gradient(backend, chunk, predictor.predict(rows, chunk))
-            hidden_grad.write(rows, grad)
+            hidden_grad.write(rows, grad := chunk_gradient(backend, chunk, predictor.predict(rows, chunk)))
             head_grad.add(chunk.rows.hidden, grad)
         stats.append(chunk.stats)
+        # Its teacher and its gradient must be freed before the next chunk's are made.
+        del chunk, grad
 
-    assert chunk is not None
-    return stats, Saved(
-        last_chunk=chunk.stored if predicts else None,
-        last_grad=grad if plan.spec.grads.head else None,
-        hidden_sums=hidden_grad.sums,
-        row_scale=hidden_grad.row_scale,
-        head_sums=head_grad.sums,
-        predicted=joined_predictions(predictor.predicted) if predictor.predicted else None,
-    )
+    # The last chunk's dX keeps the GPU busy: during the check of a prediction if there is one, or else during the loss.
+    chunk, last_chunk, last_grad = forward_chunk(backend, last, buffer), None, None
+    if predictor.predicted or predictor.is_inside_sequence:
+        predictor.end_sequence(last, chunk)
+        last_chunk = chunk.stored
+    else:
+        hidden_grad.write(last, grad := backend.differentiate_logps(chunk))
+        last_grad = grad if plan.spec.grads.head else None
+    predicted = joined_predictions(predictor.predicted) if predictor.predicted else None
+    saved = Saved(last_chunk, last_grad, hidden_grad.sums, hidden_grad.row_scale, head_grad.sums, predicted)
+    return [*stats, chunk.stats], saved
 
 
 def backward(
@@ -91,7 +80,7 @@ def backward(
     if factor is None and plan.relies_on_prediction:
         if not plan.spec.may_wait:
             return None
-        check = _check(backend.inputs, stats, saved.predicted, grad_outputs, last)
+        check = start_check(backend.inputs, stats, saved.predicted, grad_outputs, last)
     head_grad = HeadGrad(backend, plan.weight_sum_dtype, saved.head_sums)
     hidden_grad = HiddenGrad(backend, saved.hidden_sums, saved.row_scale)
     rows = backend.rows.at(last)
@@ -114,72 +103,3 @@ def backward(
     elif grad:
         head_grad.write_all(rows.hidden, grad)
     return GradSums(hidden_grad, head_grad)
-
-
-class _Predictor:
-    """Asks for each chunk's gradient, and keeps in `predicted` what the sums were made from."""
-
-    def __init__(self, backend: Backend, plan: Plan, prediction: GradPrediction, head_grad: HeadGrad) -> None:
-        self._plan, self._prediction, self._head_grad = plan, prediction, head_grad
-        self.predicted: list[Stats] = []
-        # Of the sequence that has not ended yet: its part of dW, its outputs, and their gradients up to a factor.
-        self._apart = HeadGrad(backend, plan.weight_sum_dtype)
-        self._outputs: list[Stats] = []
-        self._unscaled: list[Tensor] = []
-
-    def predict(self, rows: slice, chunk: Chunk) -> Stats:
-        assert self._prediction.predict is not None
-        self.predicted.append(self._prediction.predict(rows, self._outputs_of(chunk)))
-        return self.predicted[-1]
-
-    def add_to_head(self, rows: slice, chunk: Chunk, grad: LogitsGrad) -> None:
-        """`grad` is that for log-probs whose gradients are all 1."""
-        if rows.start in self._plan.unfinished:
-            assert self._prediction.predict_unscaled is not None
-            self._outputs.append(self._outputs_of(chunk))
-            self._unscaled.append(self._prediction.predict_unscaled(rows, self._outputs[-1]).logps)
-            self._apart.add(chunk.rows.hidden, grad.times(self._unscaled[-1]))
-        elif (grad_logps := self.end_sequence(rows, chunk)) is not None:
-            self.predicted.append(Stats(grad_logps))
-            self._head_grad.add(chunk.rows.hidden, grad.times(grad_logps))
-        else:
-            self._head_grad.add(chunk.rows.hidden, grad.times(self.predict(rows, chunk).logps))
-
-    def end_sequence(self, rows: slice, chunk: Chunk) -> Tensor | None:
-        """Add any unfinished chunks to dW, and then return the prediction for `chunk`, in which their sequence ends."""
-        if not self._unscaled:
-            return None
-        assert self._prediction.predict is not None
-        unscaled = concatenated(*self._unscaled)
-        outputs = map_tensors(concatenated, *self._outputs, self._outputs_of(chunk))
-        predicted = self._prediction.predict(slice(rows.start - len(unscaled), rows.stop), outputs).logps
-        factor = fitted_factor(unscaled.double(), predicted[: len(unscaled)]).to(unscaled.dtype)
-        self._head_grad.add_sums(self._apart, factor)
-        self.predicted.append(Stats(factor * unscaled))
-        self._outputs, self._unscaled = [], []
-        return predicted[len(unscaled) :]
-
-    def _outputs_of(self, chunk: Chunk) -> Stats:
-        return chunk.stats.outputs(chunk.rows.logit_multiplier, self._plan.spec.outputs).differentiable()
-
-
-def _check(
-    inputs: Inputs, stats: RowStats, predicted: Stats | None, arrived: Stats, last: slice
-) -> Callable[[], float | None]:
-    """Starts the check of all rows but the `last` chunk's. The result gives the sums' factor, or None if it fails."""
-    arrived = arrived._replace(logps=stats.with_nans(arrived.logps))
-    if predicted is None:
-        any_skipped_row_has_one = read_later(arrived.at(slice(last.stop, None)).nonzero_rows().any())
-        return lambda: None if any_skipped_row_has_one() else 1.0
-    comparison = Comparison(predicted, arrived, unchecked=last)
-    read = read_later(torch.stack([comparison.factor, comparison.every_row_agrees()]))
-
-    def checked_factor() -> float | None:
-        factor, agrees = read()
-        if agrees:
-            return factor
-        lengths = inputs.hidden[:, -inputs.weight.shape[1] :].norm(dim=1)
-        norms = torch.stack([inputs.logit_multiplier, inputs.logit_multiplier * lengths])
-        return factor if comparison.excess_is_negligible(norms, (stats.truncated or stats.softmax).logps) else None
-
-    return checked_factor

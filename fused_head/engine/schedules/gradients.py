@@ -101,19 +101,19 @@ class HeadGrad:
             if sums is not None:
                 self._backend.scale(sums, factor, sums)
 
-    def add_sums(self, other: "HeadGrad", factor: Tensor) -> None:
+    def add_sums(self, addend: "HeadGrad", factor: Tensor) -> None:
         """Add `factor` times the sums of `other`, and take their memory if there are none here yet."""
-        assert other.sums is not None
+        assert addend.sums is not None
         scale, adds = None, self.sums is not None
-        if other.sums.scale is not None:
-            factor = factor * other.sums.scale
+        if addend.sums.scale is not None:
+            factor = factor * addend.sums.scale
             scale = self._scale_for(factor.abs())
             factor = factor / scale
-        self.sums = self.sums or other.sums._replace(scale=scale)
-        for sums, part in zip(self.sums[:2], other.sums[:2], strict=True):
+        self.sums = self.sums or addend.sums._replace(scale=scale)
+        for sums, part in zip(self.sums[:2], addend.sums[:2], strict=True):
             if sums is not None and part is not None:
                 self._backend.scale(part, factor, sums, add=adds)
-        other.sums = None
+        addend.sums = None
 
     def write_all(self, hidden: Tensor, grad: LogitsGrad) -> None:
         """From a call's only chunk."""

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from ...utils.tuples import map_tensors
 from ..backends import Backend, backend_for, matmul
+from ..chunk_sizes import AMPLE_COLUMNS
 from ..chunks import chunk_gradient, forward_chunk, gradient_by_vocab
 from ..devices import slices
-from ..plan import AMPLE_COLUMNS, Plan, plan_recomputation
+from ..plan import Plan, plan_recomputation
 from ..problem import Inputs, Spec, Store
 from ..stats import RowStats, Stats
 from .gradients import Gradients, GradSums, HeadGrad, HiddenGrad

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...utils.tuples import map_tensors
 from ..backends import backend_for
-from ..handover import Handover, link_to
+from ..handover import through_one_node
 from ..plan import Plan
 from ..problem import Inputs
 from ..saving import check_backward, load, save
@@ -24,7 +24,7 @@ def support_stats(inputs: Inputs, plan: Plan) -> Stats:
     support = spec.shard.local(support)
     columns = support.clamp(0, len(inputs.weight) - 1)
     without_bias = inputs._replace(bias=None, support_ids=None, score_ids=None)
-    product = _PickedProducts.apply(*link_to(without_bias), plan, without_bias, columns)
+    product = _PickedProducts.apply(*through_one_node([inputs.hidden], [inputs.weight]), plan, without_bias, columns)
     # These tensors are small, and float64 keeps 1 - p as p nears 1.
     z = product.double() if inputs.bias is None else product + inputs.bias.double()[columns]
     z = spec.shard.joined(z.masked_fill(~counted | (columns != support), 0))
@@ -52,8 +52,7 @@ class _PickedProducts(torch.autograd.Function):
     """`hidden[i] @ weight[columns[i, k]]`."""
 
     @staticmethod
-    def forward(ctx: Any, link: Tensor, handover: Handover, plan: Plan, inputs: Inputs, columns: Tensor) -> Tensor:
-        ctx.handover = handover
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, plan: Plan, inputs: Inputs, columns: Tensor) -> Tensor:
         # Autograd gives the bias its gradient.
         ctx.spec, ctx.store = replace(plan.spec, grads=plan.spec.grads._replace(bias=None)), plan.store
         if any(ctx.spec.grads):
@@ -67,4 +66,4 @@ class _PickedProducts(torch.autograd.Function):
         inputs, columns = load(ctx)
         hidden, weight, _ = products(backend_for(inputs, ctx.spec, ctx.store), columns.int(), grad_output.contiguous())
         hidden = None if hidden is None else ctx.spec.shard.sum(hidden)
-        return ctx.handover.send(hidden, weight, None), None, None, None, None
+        return hidden, weight, None, None, None

@@ -139,4 +139,4 @@ def by_name(model: Any, args: tuple[Any, ...], kwargs: Inputs) -> Inputs:
 
 def positional_names(model: Any) -> tuple[str, ...]:
     parameters = inspect.signature(type(model).forward).parameters.values()
-    return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)[1:]
+    return tuple(parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD)[1:]

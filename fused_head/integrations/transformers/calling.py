@@ -142,15 +142,15 @@ def call_with_head_fn(model: Any, /, *args: Any, head_fn: Any, **kwargs: Any) ->
     return result, type(output)(**rest) if returns_dict else tuple(rest.values())
 
 
-def call_head(model: Any, inputs: Inputs, work: Callable[[Tensor, Head], Any]) -> tuple[Any, Any]:
-    """`work(hidden, head)`, for the hidden states and the head that give the model's logits, and the model's output."""
+def call_head(model: Any, inputs: Inputs, score: Callable[[Tensor, Head], Any]) -> tuple[Any, Any]:
+    """`score(hidden, head)`, for the hidden states and the head that give the model's logits, and its output."""
     attachment, is_traced = vars(model)[ATTRIBUTE], has_fixed_shapes(None)
     if any(has_backward_hooks(module) for module in head_of(model).modules()):
         raise _refusal(model, "its head has a backward hook, and no gradient of the logits is formed", "Remove it")
     call = ModelCall(is_for_head_fn=True, frees_weight=not is_traced and _frees_weight_early(model))
     with calling(model, call):
         output = attachment.forward(**inputs | {"return_dict": True})
-    result, record = (run_on_logits if is_traced else _run_outside_the_graph)(output["logits"], work)
+    result, record = (run_on_logits if is_traced else _run_outside_the_graph)(output["logits"], score)
     if record is None:
         raise _why_not(model, call)
     if not is_traced:

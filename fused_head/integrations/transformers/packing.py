@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...engine import autocast_dtype
 from ...inputs.model_inputs import block_masks, packing_form, padding_mask, positions_of, read_tokens, segments_of
 from ...lazy import ModelCall
 from .attachment import ATTRIBUTE, Inputs, calling, head_of
@@ -121,7 +122,7 @@ def find_leak(
     side = length // 3
     places = torch.arange(length)
     starts = torch.isin(places, torch.tensor([0, side, length - side])).repeat(rows, 1)
-    one, middle, other = torch.tensor([[3, 4, 5, 5], [4, 5, 6, 7], [7, 6, 7, 3]])[:, places % 4]
+    left, middle, right = torch.tensor([[3, 4, 5, 5], [4, 5, 6, 7], [7, 6, 7, 3]])[:, places % 4]
 
     def between(before: Tensor, after: Tensor) -> Tensor:
         ids = torch.cat([before[:side], middle[: length - 2 * side], after[:side]]).to(device).repeat(rows, 1)
@@ -133,14 +134,13 @@ def find_leak(
     try:
         inputs = kept_apart(_packed_like(like, starts, device), starts, device, model.config)
         # Swapping a sequence's neighbours keeps the batch's tokens, and so its rounding, even under FP8.
-        first, again, swapped = between(one, other), between(one, other), between(other, one)
+        first, again, swapped = between(left, right), between(left, right), between(right, left)
         # A swap does not show a mask that is misread, so that both neighbours are seen.
-        replaced = between(other, other) if block_masks(like) else first
+        replaced = between(right, right) if block_masks(like) else first
     except Exception as error:
         # Only a call that is really packed is refused.
         return f"it fails on a small packed batch ({error})"
-    autocast = torch.is_autocast_enabled(first.device.type)
-    loose = torch.finfo(torch.get_autocast_dtype(first.device.type) if autocast else first.dtype).eps ** 0.5
+    loose = torch.finfo(autocast_dtype(first.device) or first.dtype).eps ** 0.5
     # The rounding of an expert's matmul may depend on the order of its tokens.
     rounding = loose if any("expert" in name for name, _ in model.named_modules()) else LEAST_LEAK
     if change(swapped) > 4 * change(again) + rounding or change(replaced) > 4 * change(again) + loose:
