@@ -9,7 +9,7 @@ from tests import dense
 
 from .workloads import DEVICE, Workload, data_for
 
-ROWS = 1024
+ROWS, SAMPLERS_TOP = 1024, 8
 DIVERGENCES = ("forward_kl", "reverse_kl", "jsd", "total_variation", "lk_alpha", "lk_lambda")
 # They change how the answer is found, and not the answer.
 ENGINE_OPTIONS = ("backend", "chunk_size", "max_workspace", "grad_samples", "metrics", "top_logps")
@@ -60,6 +60,8 @@ def exact_for(job):
         return _cross_entropy(question)
     if job.loss_type in DIVERGENCES:
         return _divergence(question)
+    if job.loss_type == "score_centering":
+        return _score_centering(question)
     if kind := options.pop("distillation", None):
         logps, *policy = _policy_loss(replace(question, options=tuple(options.items())))
         return logps, *map(torch.add, policy, _divergence(Job(job.workload, kind))[1:])
@@ -130,6 +132,12 @@ def _inputs(job):
         # A ratio within rounding of a clip would have a gradient in one precision and none in the other.
         noise = 0.05 * torch.randn(data.ids.shape, generator=generator, device=DEVICE).clamp(-3, 3)
         inputs[f"{name}_logps"] = logps + noise
+    if job.loss_type == "score_centering":
+        ids, hidden = _support(job.workload, SAMPLERS_TOP), data.hidden.flatten(0, 1)
+        logps = torch.cat([_logits(hidden[at], data.weight).log_softmax(1).gather(1, ids[at]) for at in _chunks(data)])
+        # Every other ratio lies out of bounds, and so has a gradient.
+        logps[:, 1::2] -= 2
+        inputs |= dict(score_ids=ids.view(*data.ids.shape, -1), gen_score_logps=logps.view(*data.ids.shape, -1))
     if job.support:
         inputs["support_ids"] = _support(job.workload, job.support).view(*data.ids.shape, -1)
     return inputs | {"advantages": data.advantages}
@@ -174,6 +182,21 @@ def _divergence(job):
             logp = (teacher_hidden[at] @ teacher_weight.T).log_softmax(1)
         loss = dense.divergence(job.loss_type, logq, logp).sum() / data.ids.numel()
         return loss, full.detach().gather(1, data.ids.view(-1, 1)[at])
+
+    return _differentiated(data, share)
+
+
+@lru_cache(maxsize=1)
+def _score_centering(job):
+    data, inputs = data_for(job.workload), _inputs(job)
+    advantages = data.advantages.repeat_interleave(data.ids.shape[1])
+    gen_logps, ids, gen_scores = (inputs[name].flatten(0, 1) for name in ("gen_logps", "score_ids", "gen_score_logps"))
+
+    def share(rows, weight, at):
+        full = (rows @ weight.T).log_softmax(1)
+        logps, scored = full.gather(1, data.ids.view(-1, 1)[at])[:, 0], full.gather(1, ids[at])
+        losses = dense.score_centering({}, logps, scored, advantages[at], gen_logps[at], ids[at], gen_scores[at])
+        return losses.sum() / data.ids.numel(), logps
 
     return _differentiated(data, share)
 

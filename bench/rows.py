@@ -79,9 +79,11 @@ def graphs():
     yield "cross-entropy, CUDA graph", plain, contenders.captured, MANY
     yield "grpo, fullgraph", job(), ours, MANY
     yield "grpo, CUDA graph", job(), contenders.captured, MANY
-    # The other objectives of single tokens have the formula of one of these.
-    yield from ((f"{kind}, fullgraph", job(kind), ours, MANY) for kind in ("cispo", "sapo", "dppo_kl", "reinforce"))
+    # dapo, bnpo and dr_grpo have grpo's formula.
+    for kind in ("cispo", "sapo", "dppo_tv", "dppo_kl", "reinforce"):
+        yield f"{kind}, fullgraph", job(kind), ours, MANY
     yield "dro, fullgraph", job("dro", dro_beta=0.5), ours, MANY
+    yield "score_centering, top 8, fullgraph", job("score_centering", given=("gen",)), ours, MANY
 
 
 def sampled():
