@@ -1,4 +1,4 @@
-"""Finding and patching a framework's hooks, and the error for one that is missing."""
+"""Finding and patching a framework's hooks, the error for one that is missing, and a weight that it has sharded."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -8,6 +8,10 @@ from importlib.machinery import PathFinder
 from importlib.metadata import PackageNotFoundError, version
 from importlib.resources import files
 from typing import Any
+
+from torch import Tensor
+
+from ..utils.ranks import is_distributed
 
 
 def missing_hook(framework: str, hook: str) -> ImportError:
@@ -28,7 +32,18 @@ def find_hook(module: str, name: str) -> Any:
     try:
         return getattr(import_module(module), name)
     except (ImportError, AttributeError) as error:
-        raise missing_hook(module.partition(".")[0], f"{module}.{name}") from error
+        framework = "megatron-core" if module.startswith("megatron.core") else module.partition(".")[0]
+        raise missing_hook(framework, f"{module}.{name}") from error
+
+
+def gathered_dtensor(weight: Any) -> Tensor:
+    """The whole of a weight that FSDP2 may have sharded."""
+    if not is_distributed(weight):
+        return weight
+    from torch.distributed.tensor import Partial
+
+    # Each rank has a batch of its own, and by default the other ranks' gradients would be dropped.
+    return weight.full_tensor(grad_placements=[Partial("avg")] * weight.device_mesh.ndim)
 
 
 def patch_on_import(patches: Mapping[str, Callable[[Any], None]]) -> None:

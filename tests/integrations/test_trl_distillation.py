@@ -39,7 +39,7 @@ def run(function, case, beta, **options):
     ids=["plain", "scaled and capped", "no live token"],
 )
 def test_trl_s_divergence(case, beta, options):
-    found = run(DivergenceCall(None, SEVERAL_CHUNKS).divergence, case, beta, **options)
+    found = run(DivergenceCall(SEVERAL_CHUNKS), case, beta, **options)
     for name, each in run(getattr(theirs, FUNCTION), case, beta, **options).items():
         assert (found[name].shape, found[name].dtype) == (each.shape, each.dtype), name
         assert relative_error(found[name], each.double()) < 1e-5, name
@@ -80,7 +80,7 @@ def test_only_that_trainer_changes_and_the_latest_options_count(tmp_path):
     first, second = (build(trl.DistillationTrainer, **distillation(tmp_path, max_steps=1)) for _ in range(2))
     with pytest.raises(ValueError, match="max_workspace=1 is too small"):
         accelerate_trainer(accelerate_trainer(first), max_workspace=1).train()
-    assert getattr(theirs, FUNCTION) is function
+    assert getattr(theirs, FUNCTION) is function and type(first).__name__ == "DistillationTrainer"
     second.train()
     accelerate_trainer(first).train()
 
@@ -105,4 +105,4 @@ def test_what_cannot_take_effect_is_refused_and_changes_nothing(tmp_path, monkey
     monkeypatch.delattr(theirs, FUNCTION)
     with pytest.raises(ImportError, match=f"{FUNCTION}, but.*does not provide"):
         accelerate_trainer(trainer)
-    assert "_compute_loss" not in vars(trainer)
+    assert type(trainer) is trl.DistillationTrainer

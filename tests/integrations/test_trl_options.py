@@ -9,6 +9,7 @@ import transformers
 
 from .models import batch, tiny
 from .trl_runs import (
+    LABELLED,
     PAIRS,
     TEXTS,
     GRPOTrainer,
@@ -16,6 +17,7 @@ from .trl_runs import (
     build,
     compare,
     rollouts,
+    saved,
     train,
     trl,
 )
@@ -136,11 +138,26 @@ def test_a_precomputed_reference_that_is_gone_is_warned_of(tmp_path):
         accelerate_trainer(trainer)
 
 
-def test_a_changed_hook_is_named(tmp_path, monkeypatch):
-    trainer = sft(tmp_path)
-    del trainer.model.forward
-    with pytest.raises(ImportError, match=r"add_fused_lm_head.*does not provide"):
-        accelerate_trainer(trainer)
+@pytest.mark.parametrize("name", ["GRPO", "RLOO", "DPO", "KTO", "SFT"])
+def test_each_model_gives_what_trl_asked_of_its_own_head(tmp_path, name):
+    options = {
+        "GRPO": rollouts(saved(tiny(), tmp_path), tmp_path, beta=0.1),
+        "RLOO": rollouts(saved(tiny(), tmp_path), tmp_path, beta=0.1),
+        "DPO": dict(data=PAIRS, use_weighting=True, keywords=dict(ref_model=tiny(seed=1))),
+        "KTO": dict(data=LABELLED, keywords=dict(ref_model=tiny(seed=1))),
+        "SFT": dict(data=TEXTS),
+    }[name]
+    options = dict(model=tiny(), folder=tmp_path) | options
+    trainer = build(getattr(trl, f"{name}Trainer"), getattr(trl, f"{name}Config"), **options)
+    models = [trainer.model] if name == "SFT" else [trainer.model, trainer.ref_model]
+    inputs = {key: values.to(trainer.model.device) for key, values in batch().items()}
+    expected = [dict(model(**inputs, fused_lm_head=True)) for model in models]
+    accelerate_trainer(trainer)
+    ours = [dict(model(**inputs, fused_lm_head=True)) for model in models]
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4, check_dtype=False)
+
+
+def test_a_changed_hook_is_named(monkeypatch):
     monkeypatch.delattr(trl.GRPOTrainer, "_compute_loss")
     with pytest.raises(ImportError, match=r"GRPOTrainer\._compute_loss.*does not provide"):
         GRPOTrainer(None)

@@ -12,6 +12,7 @@ from .. import dense
 from ..cases import TOLERANCES
 from .models import SIZES, sharpened, tiny
 from .trl_runs import (
+    LABELLED,
     PAIRS,
     TEXTS,
     ChunkedGRPOTrainer,
@@ -28,7 +29,6 @@ from .trl_runs import (
 )
 
 PRETRAINED = "distilbert/distilgpt2"
-LABELLED = dict(prompt=PAIRS["prompt"], completion=PAIRS["chosen"], label=[True, False, False, True] * 2)
 
 
 class Float64Head(trl.GRPOTrainer):

@@ -20,6 +20,7 @@ DEFAULTS = dict(max_steps=2, per_device_train_batch_size=4, gradient_accumulatio
 DEFAULTS |= dict(learning_rate=1e-2, max_grad_norm=1.0, use_cpu=DEVICE == "cpu", bf16=False)
 DEFAULTS |= dict(logging_steps=1, save_strategy="no", report_to=[], disable_tqdm=True)
 PAIRS = dict(prompt=PROMPTS, chosen=[" w1 w2 w3", " w4"] * 4, rejected=[" w5", " w6 w7"] * 4)
+LABELLED = dict(prompt=PAIRS["prompt"], completion=PAIRS["chosen"], label=[True, False, False, True] * 2)
 TEXTS = dict(text=[f"{prompt} was was was" for prompt in PROMPTS])
 # A call of one chunk would need no prediction.
 SEVERAL_CHUNKS = {"chunk_size": 8}

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import warnings
+from functools import wraps
 from pathlib import Path
 from unittest.mock import patch
 
@@ -90,6 +91,7 @@ def distillation(options, folder):
     options |= dict(teacher_model_init_kwargs=dict(device_map=None))
     calls, method = [], DivergenceCall.__call__
 
+    @wraps(method)
     def counted(call, *args, **kwargs):
         calls.append(dict(grad=torch.is_grad_enabled()))
         return method(call, *args, **kwargs)

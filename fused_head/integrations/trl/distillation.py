@@ -1,10 +1,11 @@
 """The divergence that TRL's `DistillationTrainer` asks of both models' heads, answered by ours."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
+from types import FunctionType
 from typing import Any, ClassVar
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -12,41 +13,55 @@ from torch import Tensor
 from ... import Head
 from ...inputs.modules import is_zero3
 from ...utils.ranks import is_distributed
-from ..frameworks import find_hook, missing_hook
+from ..frameworks import find_hook, gathered_dtensor, missing_hook
 from ..losses import divergence_loss
 
 MODULE, FUNCTION, METHOD = "trl.trainer.distillation_trainer", "_chunked_divergence_loss", "_compute_loss"
 
 
 def replace_divergence(trainer: Any, engine_options: Mapping[str, Any]) -> "DivergenceCall":
-    """Only this trainer changes. Its own method still runs the models, and finds their heads' scales and caps."""
-    if (method := getattr(trainer, METHOD, None)) is None:
+    """Only this trainer changes. TRL's own method still runs the models, and finds their heads' scales and caps."""
+    call, method = DivergenceCall(engine_options), getattr(find_hook(MODULE, "DistillationTrainer"), METHOD, None)
+    if method is None or FUNCTION not in method.__code__.co_names:
         raise missing_hook("trl", f"{MODULE}.DistillationTrainer.{METHOD}")
-    call = DivergenceCall(method.method if isinstance(method, DivergenceCall) else method, engine_options)
-    theirs, ours = (list(inspect.signature(each).parameters) for each in (find_hook(MODULE, FUNCTION), call.divergence))
+    theirs, ours = (list(inspect.signature(function).parameters) for function in (find_hook(MODULE, FUNCTION), call))
     # TRL 1.21 added the last one.
     if theirs not in (ours, ours[:-1]):
         raise missing_hook("trl", f"{MODULE}.{FUNCTION}({', '.join(ours)})")
     find_hook("trl.trainer.utils", "maybe_gather_lm_head_ctx")
     divergence_loss(trainer.beta, engine_options, temperature=trainer.temperature)
-    setattr(trainer, METHOD, call)
+    if not hasattr(trainer, "_fused_divergence"):
+        trainer.__class__ = _with_our_divergence(type(trainer))
+    trainer._fused_divergence = call
     return call
+
+
+@cache
+def _with_our_divergence(trainer_class: type) -> type:
+    """Our method comes just before TRL's, so a user's subclass reaches it by `super()`."""
+
+    class FusedDistillationTrainer(find_hook(MODULE, "DistillationTrainer")):  # type: ignore[misc]
+        def _compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+            # TRL's method calls a function of its module, which cannot be overridden. Here that name means ours.
+            stock = super()._compute_loss.__func__
+            names = stock.__globals__ | {FUNCTION: self._fused_divergence}
+            return FunctionType(stock.__code__, names, None, stock.__defaults__, stock.__closure__)(
+                self, *args, **kwargs
+            )
+
+    own_bases = () if issubclass(FusedDistillationTrainer, trainer_class) else (trainer_class,)
+    return type(trainer_class.__name__, (*own_bases, FusedDistillationTrainer), {})
 
 
 @dataclass
 class DivergenceCall:
-    """Runs a trainer's `method`, and for that long puts `divergence` in place of the function that it calls."""
+    """Stands in for TRL's function."""
 
-    method: Callable[..., Any]
     engine_options: Mapping[str, Any]
     gave_gradient: bool = False
     advice_if_unused: ClassVar[str] = f"The loss must come from DistillationTrainer's own {METHOD}."
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with patch(f"{MODULE}.{FUNCTION}", self.divergence):
-            return self.method(*args, **kwargs)
-
-    def divergence(
+    def __call__(
         self,
         student_hidden_states: Tensor,
         teacher_hidden_states: Tensor,
@@ -87,14 +102,9 @@ class DivergenceCall:
 def _gathered(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """TRL reads a head's parameters without calling it, so they may still be sharded."""
 
-    def whole(parameter: Any) -> Tensor:
-        if is_distributed(parameter):
-            from torch.distributed.tensor import Partial
-
-            # Each rank has a batch of its own, and by default the other ranks' gradients would be dropped.
-            return parameter.full_tensor(grad_placements=[Partial("avg")] * parameter.device_mesh.ndim)
+    def whole(parameter: Tensor) -> Tensor:
         # ZeRO-3 empties its parameters again before the backward pass, which may read them.
-        return parameter.clone() if is_zero3(parameter) else parameter
+        return parameter.clone() if is_zero3(parameter) else gathered_dtensor(parameter)
 
     with find_hook("trl.trainer.utils", "maybe_gather_lm_head_ctx")(weight, bias):
         # FSDP2's shards are the float32 master copy, whatever precision the model runs in.

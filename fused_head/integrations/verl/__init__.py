@@ -9,12 +9,11 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial
 
 from ... import Head, token_stats
 from ...options import checked_engine_options
 from ...utils.checks import check_choice
-from ..frameworks import find_hook, patch_on_import
+from ..frameworks import find_hook, gathered_dtensor, patch_on_import
 from .engines import PATCHES
 from .scoring import ENGINE_OPTIONS
 
@@ -78,10 +77,8 @@ def _linear_cross_entropy(
 def _score(
     hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, group: dist.ProcessGroup | None = None
 ) -> tuple[Tensor, Any]:
-    if isinstance(weight, DTensor):
-        # Each rank has a batch of its own, and by default the other ranks' gradients would be dropped.
-        weight = weight.full_tensor(grad_placements=[Partial("avg")] * weight.device_mesh.ndim)
-    stats = token_stats(hidden, Head(weight, group=group), labels, temperature=temperature, **ENGINE_OPTIONS)
+    head = Head(gathered_dtensor(weight), group=group)
+    stats = token_stats(hidden, head, labels, temperature=temperature, **ENGINE_OPTIONS)
     return stats.logps, stats.entropy
 
 
