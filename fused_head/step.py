@@ -97,14 +97,17 @@ class LogicalStep:
         if isinstance(masks, Tensor):
             raise TypeError("masks must be a list with one mask for each micro-batch; for a single one pass [mask].")
         masks = list(masks)
-        bounds, segments = _one_each("cu_seqlens", cu_seqlens, masks), _one_each("segment_ids", segment_ids, masks)
+        bounds, segments = (
+            _entry_per_mask("cu_seqlens", cu_seqlens, masks),
+            _entry_per_mask("segment_ids", segment_ids, masks),
+        )
         layouts: list[Any] = [_layout(*arguments) for arguments in zip(masks, bounds, segments, strict=True)]
         if layouts and isinstance(layouts[0], FixedLayout):
             return cls._counted_on_device(layouts, group)
 
         device = masks[0].device if masks else torch.device("cpu")
-        own = [(layout.has_sequences, layout.sequences.counts) for layout in layouts if layout.count]
-        pieces = [piece for rank in from_every_rank(own, group, device) for piece in rank]
+        own_pieces = [(layout.has_sequences, layout.sequences.counts) for layout in layouts if layout.count]
+        pieces = [piece for rank in from_every_rank(own_pieces, group, device) for piece in rank]
         lengths = [length for _, counts in pieces for length in counts if length]
         has_sequences = all(known for known, _ in pieces)
         numbers = [sum(lengths), len(pieces)]
@@ -343,7 +346,7 @@ def _whole_number(name: str, count: Any) -> int:
     return int(count)
 
 
-def _one_each(name: str, values: Sequence[Any] | None, masks: Sequence[Tensor]) -> Sequence[Any]:
+def _entry_per_mask(name: str, values: Sequence[Any] | None, masks: Sequence[Tensor]) -> Sequence[Any]:
     if values is not None and (isinstance(values, Tensor) or len(values) != len(masks)):
         raise ValueError(f"{name} must be a list with an entry for each of the {len(masks)} masks.")
     return [None] * len(masks) if values is None else values

@@ -59,16 +59,16 @@ def inside(name, part):
 
 def forbidden_imports(module, source):
     """`module` is named from the package, with `__init__` spelt out."""
-    part = max((each for each in MAY_IMPORT if inside(module, each)), key=len)
+    part = max((part for part in MAY_IMPORT if inside(module, part)), key=len)
     package, names = f"fused_head.{module}".rpartition(".")[0], []
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            names += [each.name for each in node.names]
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             origin = resolve_name("." * node.level + (node.module or ""), package)
-            names += [f"{origin}.{each.name}" for each in node.names]
+            names += [f"{origin}.{alias.name}" for alias in node.names]
     own = [name.removeprefix("fused_head.") for name in names if inside(name, "fused_head")]
-    return [name for name in own if not any(inside(name, each) for each in (part, *MAY_IMPORT[part]))]
+    return [name for name in own if not any(inside(name, allowed) for allowed in (part, *MAY_IMPORT[part]))]
 
 
 def test_the_layers():

@@ -16,7 +16,7 @@ from ..integrations.frameworks import find_hook
 from ..losses.distillation import DIVERGENCES
 from ..utils.checks import check_count, check_number
 from .plans import estimated_plan, plan_of
-from .steps import Batch, HeadShape, Shape, Step, measure
+from .steps import HeadShape, RandomBatch, Shape, Step, measure
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 LINE = "{:<13}{:>12}{:>12}{:>15}{:>15}"
@@ -105,12 +105,12 @@ def _loss_options(options: argparse.Namespace) -> dict[str, Any]:
     flags = dict(
         max_workspace=options.max_workspace and options.max_workspace * 2**20, grad_samples=options.grad_samples
     )
-    found: dict[str, Any] = {}
-    for name, value in (*options.option, *(each for each in flags.items() if each[1])):
-        if name in found:
+    loss_options = {name: value for name, value in flags.items() if value}
+    for name, value in options.option:
+        if name in loss_options:
             raise ValueError(f"{name} is given twice; keep one")
-        found[name] = value
-    return found
+        loss_options[name] = value
+    return loss_options
 
 
 def _line(name: str, milliseconds: str, peak: int, gradients: int) -> str:
@@ -126,7 +126,7 @@ def _row(name: str, make: Callable[[], Step], device: str) -> str:
 
 
 def _measured(shape: Shape, loss_type: str, options: dict[str, Any], timeline: Path | None) -> tuple[Plan, list[str]]:
-    batch = Batch(shape)
+    batch = RandomBatch(shape)
     plan = plan_of(batch, loss_type, options)
 
     def fused() -> Step:

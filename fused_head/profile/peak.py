@@ -12,14 +12,14 @@ from torch.utils._pytree import tree_leaves
 Result = TypeVar("Result")
 
 
-def with_peak(work: Callable[[], Result], device: str) -> tuple[Result, int]:
-    """The result of `work`, and the most bytes that it held at once."""
+def with_peak(function: Callable[[], Result], device: str) -> tuple[Result, int]:
+    """The result of `function`, and the most bytes that it held at once."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        return work(), torch.cuda.max_memory_allocated() - before
+        return function(), torch.cuda.max_memory_allocated() - before
     with _Allocations() as allocations:
-        return work(), allocations.peak
+        return function(), allocations.peak
 
 
 class _Allocations(TorchDispatchMode):
@@ -32,7 +32,7 @@ class _Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Lazy logits have no storage. What they compute comes by here in its turn.
-        if any(each not in (Tensor, torch.nn.Parameter) for each in types):
+        if any(tensor_type not in (Tensor, torch.nn.Parameter) for tensor_type in types):
             return NotImplemented
         result = operator(*args, **kwargs or {})
         known = _storages((args, kwargs)).keys() | self._live.keys()
@@ -45,5 +45,5 @@ class _Allocations(TorchDispatchMode):
 
 
 def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
-    storages = (each.untyped_storage() for each in tree_leaves(values) if isinstance(each, Tensor))
-    return {each.data_ptr(): each for each in storages}
+    storages = (leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+    return {storage.data_ptr(): storage for storage in storages}

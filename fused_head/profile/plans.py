@@ -16,13 +16,15 @@ from ..inputs import Arguments
 from ..inputs.arguments import MAX_TOKENS
 from ..policy_loss import PolicyLoss
 from ..utils.checks import by_name
-from .steps import Batch, Shape
+from .steps import RandomBatch, Shape
 
 # Other cards' tiles only pad a chunk's rows differently.
 HOPPER = (9, 0)
 
 
-def plan_of(batch: Batch, loss_type: str, options: Mapping[str, Any], on_gpu: EngineOptions | None = None) -> Plan:
+def plan_of(
+    batch: RandomBatch, loss_type: str, options: Mapping[str, Any], on_gpu: EngineOptions | None = None
+) -> Plan:
     """On the batch's device, or else `on_gpu` with those options."""
     loss_fn, arguments = batch.call(loss_type, options)
     loss = loss_fn._prepare(loss_fn._config, Arguments(**arguments), step=None)
@@ -44,7 +46,7 @@ def estimated_plan(shape: Shape, loss_type: str, options: Mapping[str, Any]) -> 
     return plan_of(batch, loss_type, on_cpu, on_gpu=by_name(EngineOptions, options))
 
 
-class _Unallocated(Batch):
+class _Unallocated(RandomBatch):
     """Each matrix is a view of one number."""
 
     def _normal(self, size: tuple[int, ...], deviation: float) -> Tensor:

@@ -57,11 +57,11 @@ class Shape:
             raise torch.OutOfMemoryError(f"needs at least {(need + workspace) / 2**30:,.1f} GiB of {room / 2**30:,.1f}")
 
 
-class Batch:
+class RandomBatch:
     def __init__(self, shape: Shape) -> None:
         self.shape, self.positions = shape, (shape.sequences, shape.length)
         self.hidden, self.head = self._model(shape.head)
-        self.leaves = [each.requires_grad_() for each in (self.hidden, self.head.weight)]
+        self.leaves = [self.hidden.requires_grad_(), self.head.weight.requires_grad_()]
         self.teacher = self._model(shape.teacher) if shape.teacher else None
         self.ids = torch.randint(shape.head.vocabulary, self.positions, device=shape.device)
         self.advantages = torch.randn(shape.sequences, device=shape.device)
@@ -127,7 +127,7 @@ class Batch:
             ref_logps=loss_fn.beta,
             gen_logps=objective.takes_sampler or loss_fn.rollout_correction or loss_fn.force_on_policy_tis,
         )
-        names = [name for name, each in needed.items() if each]
+        names = [name for name in needed if needed[name]]
         inputs = dict.fromkeys(names, self._logps(loss_fn)) if names else {}
         if objective.takes_sampler:
             inputs["score_ids"], inputs["gen_score_logps"] = self._top(min(SAMPLER_IDS, self.shape.head.vocabulary))
@@ -156,7 +156,7 @@ def measure(step: Step, device: str, progress: Callable[[str], None]) -> tuple[f
         progress("compiling")
         seconds()
     progress("memory")
-    gradients, peak = with_peak(lambda: sum(each.nbytes for each in step()), device)
+    gradients, peak = with_peak(lambda: sum(gradient.nbytes for gradient in step()), device)
     times: list[float] = []
     while len(times) < ROUNDS and sum(times) < PATIENCE:
         progress(f"round {len(times) + 1}")

@@ -97,10 +97,10 @@ class LigerFusedLinearGRPOLoss(nn.Module):
             )
         loss_fn, engine_options = self._loss()
         batch = dict(token_ids=selected_token_ids, mask=attention_mask, temperature=number(options["temperature"]))
-        ref_logps = ref_per_token_logps if options["use_ref_model"] and options["beta"] else None
-        if options["use_ref_model"] and options["beta"] and ref_logps is None and ref_weight is not None:
+        ref_logps = ref_per_token_logps if loss_fn.beta else None
+        if loss_fn.beta and ref_logps is None:
+            assert ref_input is not None and ref_weight is not None
             check_tensor("attention_mask", attention_mask)
-            assert ref_input is not None
             live: dict[str, Any] = batch | {"mask": attention_mask != 0}
             with torch.no_grad():
                 ref_head = Head(ref_weight, bias=ref_bias)
@@ -123,11 +123,13 @@ class LigerFusedLinearGRPOLoss(nn.Module):
     def _loss(self) -> tuple[LigerLoss, dict[str, Any]]:
         """Liger takes every loss type's options and reads one's."""
         given = vars(self)
-        kind = given["loss_type"]
-        check_choice("loss_type", kind, LOSS_TYPES)
-        if kind in ("cispo", "sapo", "vespo") and given["importance_sampling_level"] == "sequence":
-            raise ValueError(f'Liger\'s loss_type="{kind}" has no importance_sampling_level="sequence"; pass "token".')
-        names = [*SHARED_OPTIONS, *options_of(kind), *["max_completion_length"] * (kind == "dr_grpo")]
+        loss_type = given["loss_type"]
+        check_choice("loss_type", loss_type, LOSS_TYPES)
+        if loss_type in ("cispo", "sapo", "vespo") and given["importance_sampling_level"] == "sequence":
+            raise ValueError(
+                f'Liger\'s loss_type="{loss_type}" has no importance_sampling_level="sequence"; pass "token".'
+            )
+        names = [*SHARED_OPTIONS, *options_of(loss_type), *["max_completion_length"] * (loss_type == "dr_grpo")]
         options = {name: number(given[name]) for name in names}
         options["beta"] = number(given["beta"]) if given["use_ref_model"] else 0
         check_flag("use_bias_correction_kl", given["use_bias_correction_kl"])
@@ -137,7 +139,7 @@ class LigerFusedLinearGRPOLoss(nn.Module):
             check_number("temperature", temperature, above=0)
         # A loss that release 0.1.0 pickled has no engine_options.
         engine_options = checked_engine_options(given.get("engine_options"))
-        return LigerLoss(kind, **options, **engine_options), engine_options
+        return LigerLoss(loss_type, **options, **engine_options), engine_options
 
     def _correction(self, ratio: Tensor | None, mask: Tensor) -> dict[str, Tensor | None]:
         if ratio is None or vars(self)["force_on_policy_tis"]:
@@ -145,8 +147,8 @@ class LigerFusedLinearGRPOLoss(nn.Module):
         check_tensor("vllm_is_ratio", ratio)
         if vars(self)["loss_type"] == "vespo" and ratio.shape in ((len(mask),), (len(mask), 1)):
             # Liger counts a sequence's weight once, so each of its tokens takes an equal root.
-            log = ratio.flatten().double().clamp(min=VESPO_FLOOR).log().clamp(max=VESPO_CEILING)
-            ratio = (log / (mask != 0).sum(1).clamp(min=1)).exp()
+            log_ratio = ratio.flatten().double().clamp(min=VESPO_FLOOR).log().clamp(max=VESPO_CEILING)
+            ratio = (log_ratio / (mask != 0).sum(1).clamp(min=1)).exp()
         elif vars(self)["loss_type"] == "vespo":
             # A weight of 0 drops no token.
             ratio = ratio.to(torch.promote_types(ratio.dtype, torch.float32)).clamp(min=VESPO_FLOOR)

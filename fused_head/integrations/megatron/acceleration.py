@@ -13,7 +13,8 @@ from ... import Head, token_stats
 from ...lazy import HeadCall, LazyOptions, run_on_logits, vocabulary_slice
 from ...options import checked_engine_options
 from ...utils.tracing import has_fixed_shapes
-from .layers import check_own_loss, from_megatron, gathered, head_of, without_ours
+from ..frameworks import find_hook
+from .layers import check_own_loss, gathered, head_of, without_ours
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -30,7 +31,7 @@ def accelerate_model(model: Model, *, engine_options: Mapping[str, Any] | None =
         raise TypeError(f"model is a {type(model).__name__}; pass a GPTModel or a HybridModel, or each of its chunks.")
     if (layer := getattr(language_model, "output_layer", None)) is None:
         return model
-    if type(layer).forward is not from_megatron("tensor_parallel", "ColumnParallelLinear").forward:
+    if type(layer).forward is not find_hook("megatron.core.tensor_parallel", "ColumnParallelLinear").forward:
         raise TypeError(
             f"The output layer is a {type(layer).__name__}, and must be a ColumnParallelLinear; keep LoRA and "
             "fp8_output_proj off it."
@@ -65,7 +66,7 @@ class LazyMatmul:
         return vocabulary_slice(call, gathered(self.layer, input), head, keywords.get("output_dtype"))
 
     def _head(self, weight: Tensor, bias: Tensor | None) -> Head:
-        layer, stock = self.layer, from_megatron("tensor_parallel", "ColumnParallelLinear")._forward_impl
+        layer, stock = self.layer, find_hook("megatron.core.tensor_parallel", "ColumnParallelLinear")._forward_impl
         if getattr(self.replaced, "__func__", None) is not stock:
             raise ValueError("The output layer has a _forward_impl of its own; remove it.")
         return head_of(layer, weight, bias, layer.config)

@@ -1,12 +1,11 @@
 """Reading Megatron's output layer as a `Head`, and refusing one that does more than its matmul."""
 
-from importlib import import_module
 from typing import Any
 
 from torch import Tensor
 
 from ... import Head
-from ..frameworks import missing_hook
+from ..frameworks import find_hook
 
 
 def head_of(layer: Any, weight: Any, bias: Tensor | None, config: Any) -> Head:
@@ -32,7 +31,7 @@ def gathered(layer: Any, hidden: Tensor) -> Tensor:
     """Every rank gets the whole dX from our head, so the backward pass has only to split it."""
     if not layer.sequence_parallel:
         return hidden
-    gather = from_megatron("tensor_parallel", "gather_from_sequence_parallel_region")
+    gather = find_hook("megatron.core.tensor_parallel", "gather_from_sequence_parallel_region")
     return gather(hidden, tensor_parallel_output_grad=False, group=layer.tp_group)
 
 
@@ -57,7 +56,7 @@ def _check_options(layer: Any, config: Any) -> None:
 
 def check_own_loss(compute_loss: Any) -> None:
     compute_loss = without_ours(compute_loss)
-    base = from_megatron("models.common.language_module.language_module", "LanguageModule")
+    base = find_hook("megatron.core.models.common.language_module.language_module", "LanguageModule")
     if getattr(compute_loss, "__func__", None) is base.compute_language_model_loss:
         # Before megatron-core 0.21, that method chooses the kernel itself.
         kernel = getattr(compute_loss.__self__, "vocab_parallel_cross_entropy", compute_loss)
@@ -76,10 +75,3 @@ def is_ours(method: Any) -> bool:
 
 def without_ours(method: Any) -> Any:
     return method.replaced if is_ours(method) else method
-
-
-def from_megatron(module: str, name: str) -> Any:
-    try:
-        return getattr(import_module(f"megatron.core.{module}"), name)
-    except (ImportError, AttributeError) as error:
-        raise missing_hook("megatron-core", f"megatron.core.{module}.{name}") from error

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -14,8 +13,9 @@ from ...engine import WarnOnce
 from ...inputs import IGNORED_ID
 from ...options import checked_engine_options
 from ...utils.checks import check_tensor
+from ..frameworks import find_hook
 from ..losses import ExpectedLoss
-from .layers import check_own_loss, from_megatron, gathered, head_of, is_ours
+from .layers import check_own_loss, gathered, head_of, is_ours
 
 DDP_MODULE = "megatron.core.distributed.distributed_data_parallel"
 OTHER_LOSS = WarnOnce(
@@ -71,12 +71,7 @@ def _process(
         keywords = _keywords(head_fn, labels, loss_mask, packed_seq_params, config)
     head = replace(head, logit_scale=_logit_scale(scale_logits))
     # Under overlap_param_gather this is the work of the layer's forward pre-hook, which does not run.
-    if ensure_params_ready := getattr(import_module("megatron.core.utils"), "ensure_params_ready", None):
-        ensure_params_ready([head.weight, *output_layer.parameters()])
-    else:
-        # Before megatron-core 0.20, which verl 0.9.1 cannot import.
-        for hook in output_layer._forward_pre_hooks.values():
-            hook(output_layer)
+    find_hook("megatron.core.utils", "ensure_params_ready")([head.weight, *output_layer.parameters()])
     return head_fn(gathered(output_layer, hidden_states).transpose(0, 1), head, labels, **keywords)
 
 
@@ -153,7 +148,7 @@ def _segment_ids(labels: Tensor, packed: Any, cp_size: int, config: Any) -> Tens
 
 def _check_output_layer(layer: Any) -> None:
     """The layer is never called, so it must do nothing but multiply by its weight and add its bias."""
-    if type(layer) is not from_megatron("tensor_parallel", "ColumnParallelLinear"):
+    if type(layer) is not find_hook("megatron.core.tensor_parallel", "ColumnParallelLinear"):
         raise TypeError(
             f"The output layer is a {type(layer).__name__}, whose forward would be bypassed; it must be a plain "
             "ColumnParallelLinear. Keep LoRA, fp8_output_proj and FSDP off it, or leave out output_processor."

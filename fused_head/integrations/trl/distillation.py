@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from types import FunctionType
 from typing import Any, ClassVar
 
@@ -36,7 +35,6 @@ def replace_divergence(trainer: Any, engine_options: Mapping[str, Any]) -> "Dive
     return call
 
 
-@cache
 def _with_our_divergence(trainer_class: type) -> type:
     """Our method comes just before TRL's, so a user's subclass reaches it by `super()`."""
 

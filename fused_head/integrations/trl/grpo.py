@@ -47,27 +47,29 @@ class GRPOTrainer(find_hook("trl", "GRPOTrainer")):  # type: ignore[misc]
         return loss.to(torch.promote_types(self.model.dtype, torch.float32))
 
     def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        logps, *others = super()._get_per_token_logps_and_entropies(*args, **kwargs)
+        logps, *entropies_and_rest = super()._get_per_token_logps_and_entropies(*args, **kwargs)
         expectation = policy_call(self).expectation
         if expectation.mask is not None and "old_logps" in expectation.arguments:
             # A tool's tokens are not scored. TRL multiplies their terms by 0, so their ratio must be finite.
             logps = torch.where(expectation.mask, logps, expectation.arguments["old_logps"])
         # The terms of TRL's KL cancel where the policy is near its reference. In float32 its gradient there is only
         # rounding, which no prediction could match.
-        return logps if expectation.loss is None else logps.double(), *others
+        return logps if expectation.loss is None else logps.double(), *entropies_and_rest
 
 
 def expectation_of(
     trainer: Any, inputs: Mapping[str, Any], engine_options: Mapping[str, Any], warning: WarnOnce
 ) -> Expectation:
     """TRL's loss in our terms, up to the one factor that the engine finds for itself."""
+    advantages = inputs["advantages"]
     arguments = {
-        "advantages": _advantages(inputs),
+        # A subclass may give (B, 1).
+        "advantages": advantages.squeeze(1) if advantages.dim() == 2 else advantages,
         "old_logps": inputs.get("old_per_token_logps"),
         "ref_logps": inputs.get("ref_per_token_logps"),
         "gen_logps": inputs.get("sampling_per_token_logps"),
     }
-    loss = _loss(trainer, inputs, engine_options, warning) if torch.is_grad_enabled() else None
+    loss = _expected_loss(trainer, inputs, engine_options, warning) if torch.is_grad_enabled() else None
     if loss is None and torch.is_grad_enabled():
         warning.warn()
     mask = inputs["tool_mask"].bool() if "tool_mask" in inputs else None
@@ -80,35 +82,29 @@ def in_float64(inputs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value.double() if name in names and value is not None else value for name, value in inputs.items()}
 
 
-def _advantages(inputs: Mapping[str, Any]) -> Tensor:
-    """As (B,) for each sequence or (B, T) for each token. A subclass may also give (B, 1)."""
-    advantages = inputs["advantages"]
-    return advantages.squeeze(1) if advantages.dim() == 2 else advantages
-
-
-def _loss(
+def _expected_loss(
     trainer: Any, inputs: Mapping[str, Any], engine_options: Mapping[str, Any], warning: WarnOnce
 ) -> ExpectedLoss | None:
-    kind, args = trainer.loss_type, trainer.args
-    if trainer.top_entropy_quantile < 1 or kind not in LOSS_TYPES:
+    loss_type, args = trainer.loss_type, trainer.args
+    if trainer.top_entropy_quantile < 1 or loss_type not in LOSS_TYPES:
         return None
-    own = {name: getattr(trainer if hasattr(trainer, name) else args, name) for name in options_of(kind)}
     options = {
+        **{name: getattr(trainer if hasattr(trainer, name) else args, name) for name in options_of(loss_type)},
         "beta": trainer.beta,
         "off_policy_mask_threshold": trainer.off_policy_mask_threshold,
-        "importance_sampling_level": "token" if kind == "vespo" else trainer.importance_sampling_level,
+        "importance_sampling_level": "token" if loss_type == "vespo" else trainer.importance_sampling_level,
         "entropy_coef": _entropy_coef(trainer, inputs),
     }
     if trainer.beta:
         options["use_bias_correction_kl"] = args.use_bias_correction_kl
-    if kind == "dr_grpo":
+    if loss_type == "dr_grpo":
         options["max_completion_length"] = trainer.max_completion_length
     if trainer.use_vllm and trainer.vllm_importance_sampling_correction:
         options["rollout_correction"] = trainer.vllm_importance_sampling_mode
         options["truncated_importance_sampling_ratio"] = trainer.vllm_importance_sampling_clip_max
         options["truncated_importance_sampling_ratio_min"] = trainer.vllm_importance_sampling_clip_min
     try:
-        return ExpectedFloat64Loss(kind, warning, **options, **own, **engine_options)
+        return ExpectedFloat64Loss(loss_type, warning, **options, **engine_options)
     except (ValueError, TypeError):
         # TRL takes values that `PolicyLoss` refuses, and its loss is the one that counts.
         return None

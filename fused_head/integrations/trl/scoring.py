@@ -32,7 +32,7 @@ class Expectation:
 
 @dataclass
 class FusedCall:
-    """The first three fields are the arguments that the trainer gave TRL's `add_fused_lm_head`."""
+    """The first three fields are as in TRL's `add_fused_lm_head`."""
 
     temperature: float
     cast_lm_head_to_fp32: bool
@@ -63,13 +63,14 @@ class FusedCall:
         if getattr(config, "output_router_logits", False):
             kwargs.setdefault("output_router_logits", True)
         head_fn = partial(self._per_token, support_ids, score_ids)
-        outputs, rest = call_with_head_fn(model, *args, head_fn=head_fn, **kwargs)
+        outputs, model_output = call_with_head_fn(model, *args, head_fn=head_fn, **kwargs)
         count = outputs["label_mask"].sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch
         loss, aux_loss = -outputs["log_probs"].sum() / count, None
         if kwargs.get("output_router_logits"):
-            aux_loss = loss.new_zeros(()) + _router_loss(model, rest, kwargs.get("attention_mask"))
-            own = getattr(config, "router_aux_loss_coef", 0.0)
-            loss = loss + (own if router_aux_loss_coef is None else router_aux_loss_coef) * aux_loss
+            aux_loss = loss.new_zeros(()) + _router_loss(model, model_output, kwargs.get("attention_mask"))
+            if router_aux_loss_coef is None:
+                router_aux_loss_coef = getattr(config, "router_aux_loss_coef", 0.0)
+            loss = loss + router_aux_loss_coef * aux_loss
         return FusedCausalLMOutput(loss=loss, aux_loss=aux_loss, **outputs)
 
     def _per_token(
@@ -86,9 +87,9 @@ class FusedCall:
         if has_fixed_shapes(hidden):
             raise untraceable("under TRL's trainers")
         length = token_ids.shape[1]
-        if (read := with_prompt(self.expectation.mask, length, mask.device)) is not None:
-            mask = mask & read
-        support_ids, score_ids = (with_prompt(each, length, hidden.device) for each in (support_ids, score_ids))
+        if (loss_mask := _with_prompt(self.expectation.mask, length, mask.device)) is not None:
+            mask = mask & loss_mask
+        support_ids, score_ids = (_with_prompt(ids, length, hidden.device) for ids in (support_ids, score_ids))
         if not self.cast_lm_head_to_fp32:
             return self._outputs(hidden, head, token_ids, mask, support_ids, score_ids)
         with torch.autocast(hidden.device.type, enabled=False):
@@ -108,36 +109,38 @@ class FusedCall:
         stats_at = partial(token_stats, hidden, head, token_ids, mask=mask, temperature=self.temperature)
         # Over a kept set, be it the sampler's or that of top_k and top_p, TRL normalises only the log-probs. Its other
         # outputs are still those of the whole vocabulary.
-        whole = {name: value for name, value in self.engine_options.items() if name not in ("top_k", "top_p")}
+        untruncated = {name: value for name, value in self.engine_options.items() if name not in ("top_k", "top_p")}
         top_k, top_p = self.engine_options.get("top_k") or 0, self.engine_options.get("top_p") or 1
         truncated = support_ids is not None or top_k > 0 or top_p < 1
         outputs: dict[str, Any] = {"label_mask": mask}
         if not truncated or set(self.outputs) != {"log_probs"}:
-            asked: dict[str, Any] = {name: True for name in self.outputs if name in OPTIONAL_OUTPUTS}
+            requested: dict[str, Any] = {name: True for name in self.outputs if name in OPTIONAL_OUTPUTS}
             if self.expectation.loss is not None and not truncated and score_ids is None:
                 given, length = self.expectation.arguments, token_ids.shape[1]
-                arguments = {name: with_prompt(value, length, hidden.device) for name, value in given.items()}
+                arguments = {name: _with_prompt(value, length, hidden.device) for name, value in given.items()}
                 stats = self.expectation.loss(
                     hidden, head, token_ids, mask=mask, temperature=self.temperature, **arguments
                 )
             else:
-                stats = stats_at(score_ids=None if truncated else score_ids, **asked, **whole)
+                stats = stats_at(score_ids=None if truncated else score_ids, **requested, **untruncated)
             outputs["log_probs"] = stats.logps
             if stats.score_logps is not None:
                 outputs["score_log_probs"] = stats.score_logps
-            outputs |= {name: getattr(stats, name) for name in asked}
+            outputs |= {name: getattr(stats, name) for name in requested}
         if "mean_logits" in self.outputs:
             with torch.no_grad():
                 outputs["mean_logits"] = torch.where(mask, _mean_logits(hidden, head) / self.temperature, 0)
         if truncated:
             # Over given ids the exact gradient is already sparse.
-            exact: dict[str, Any] = {"grad_samples": None}
-            options = {**self.engine_options, **({} if support_ids is None else exact)}
+            exact_gradient: dict[str, Any] = {"grad_samples": None}
+            options = {**self.engine_options, **({} if support_ids is None else exact_gradient)}
             kept = stats_at(support_ids=support_ids, score_ids=score_ids, **options)
             outputs["log_probs"] = kept.logps
             if score_ids is not None:
                 scored_ids = torch.cat([token_ids[..., None], score_ids], -1)
-                among_scored = partial(stats_at, support_ids=scored_ids, score_ids=score_ids, **whole | exact)
+                among_scored = partial(
+                    stats_at, support_ids=scored_ids, score_ids=score_ids, **untruncated | exact_gradient
+                )
                 outputs["score_log_probs"] = _finite_scores(kept, among_scored)
         return outputs
 
@@ -150,11 +153,11 @@ def _finite_scores(kept: Any, among_scored: Callable[[], Any]) -> Tensor:
     outside = kept.score_logps.isneginf()
     if not outside.any():
         return kept.score_logps
-    few = among_scored()
-    return torch.where(outside, few.score_logps + (kept.logps - few.logps)[..., None], kept.score_logps)
+    scored = among_scored()
+    return torch.where(outside, scored.score_logps + (kept.logps - scored.logps)[..., None], kept.score_logps)
 
 
-def with_prompt(values: Tensor | None, length: int, device: torch.device) -> Tensor | None:
+def _with_prompt(values: Tensor | None, length: int, device: torch.device) -> Tensor | None:
     """Values for a batch's last tokens, padded or cut in front to the `length` positions that the head gets.
 
     Only the head knows that length, since prompt tuning adds virtual tokens. Values for whole sequences pass through.
@@ -184,8 +187,9 @@ def _mean_logits(hidden: Tensor, head: Head) -> Tensor:
         sums = (rows * head.weight.sum(0, dtype=dtype)).sum(1)
         sums = head.logit_scale * (sums if head.bias is None else sums + head.bias.sum(dtype=dtype))
     else:
-        logits = (torch.nn.functional.linear(strip, head.weight, head.bias).to(dtype) for strip in rows.split(STRIP))
-        sums = head.softcap * torch.cat([(each * (head.logit_scale / head.softcap)).tanh_().sum(1) for each in logits])
+        strips = (torch.nn.functional.linear(strip, head.weight, head.bias).to(dtype) for strip in rows.split(STRIP))
+        factor = head.logit_scale / head.softcap
+        sums = head.softcap * torch.cat([(logits * factor).tanh_().sum(1) for logits in strips])
     sums = torch.cat([sums, sums.new_tensor([len(head.weight)])])
     if head.group is not None:
         dist.all_reduce(sums, group=head.group)

@@ -124,17 +124,19 @@ class MicroBatch:
         ranks, mask = setting(data, "dp_size"), data["response_mask"]
         per_sequence = ranks / (setting(data, "global_batch_size") or lengths.sign().sum())
         width = self._lengths(mask).max().double() if mask.is_nested else mask.shape[1]
-        by_mode = {
+        by_aggregation = {
             "token-mean": counted * ranks / (setting(data, "batch_num_tokens") or counted.sum()),
             "token-sum": counted * ranks,
             "seq-mean-token-sum": counted * per_sequence,
             "seq-mean-token-sum-norm": counted * per_sequence / (config.loss_scale_factor or width),
             "seq-mean-token-mean": share * per_sequence,
         }
-        weights = by_mode.get(config.loss_agg_mode, counted)
+        # verl refuses any other mode.
+        weights = by_aggregation.get(config.loss_agg_mode, counted)
         # These two ignore loss_agg_mode.
-        own = {"sapo": by_mode["seq-mean-token-mean"], "geo_mean": share / len(self.ends)}
-        return dict(share_of_response=share, weights=weights, policy_weights=own.get(self.loss.mode or "", weights))
+        by_policy_loss = {"sapo": by_aggregation["seq-mean-token-mean"], "geo_mean": share / len(self.ends)}
+        policy_weights = by_policy_loss.get(self.loss.mode or "", weights)
+        return dict(share_of_response=share, weights=weights, policy_weights=policy_weights)
 
     def _lengths(self, field: Tensor) -> Tensor:
         """How many of each sequence's last tokens a field covers: its response, or in SFT all of them."""
