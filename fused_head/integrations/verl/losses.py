@@ -136,7 +136,9 @@ def _response_mean(tokens: Tokens, values: Tensor) -> Tensor:
 
 
 def _gspo(tokens: Tokens, config: Any) -> Tensor:
-    ratio = ratio_of(_response_mean(tokens, tokens.log_ratio))
+    log_ratio = _response_mean(tokens, tokens.log_ratio)
+    # verl caps the log-ratio, which leaves no gradient beyond the cap.
+    ratio = ratio_of(log_ratio) * (log_ratio <= 10)
     return _clipped(objectives.GspoToken, config)(replace(tokens, ratio=ratio))
 
 
