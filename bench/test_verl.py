@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from fused_head import Head
+from fused_head.integrations.verl.losses import Loss
 from fused_head.integrations.verl.scoring import MicroBatch
 from fused_head.profile.peak import with_peak
 
@@ -87,7 +88,7 @@ def test_verl(verl, new_record, share, request):
         exact_logps = torch.stack(list(response_logps(exact_hidden, exact_weight, data, responses)))
     batch = micro_batch(verl, data, prompt, exact_logps)
 
-    def backward(logps):
+    def backward(logps, loss_function=loss_function):
         output = {"log_probs": torch.nested.nested_tensor_from_jagged(logps, batch["input_ids"].offsets())}
         loss_function(model_output=output, data=batch)[0].backward()
 
@@ -105,7 +106,8 @@ def test_verl(verl, new_record, share, request):
         return tokens.score(hidden[None], Head(weight), tokens.positions[None])["log_probs"][0]
 
     def step(head):
-        backward(logps := head(hidden, weight, data.ids.flatten()).float())
+        logps = head(hidden, weight, data.ids.flatten()).float()
+        backward(logps, Loss(loss_function).for_verl() if head is plug_in else loss_function)
         gradients, hidden.grad, weight.grad = (hidden.grad, weight.grad), None, None
         return logps.detach().view_as(data.ids)[:, responses], *gradients
 

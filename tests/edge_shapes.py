@@ -1,4 +1,4 @@
-"""Every kernel on shapes that end inside a tile, for compute-sanitizer to watch. docs/design.md has the command."""
+"""Every kernel on shapes that end inside a tile, for compute-sanitizer to watch. CONTRIBUTING.md has the command."""
 
 import warnings
 

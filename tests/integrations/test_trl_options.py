@@ -157,7 +157,20 @@ def test_each_model_gives_what_trl_asked_of_its_own_head(tmp_path, name):
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4, check_dtype=False)
 
 
-def test_a_changed_hook_is_named(monkeypatch):
+def test_a_head_that_was_set_up_again_keeps_its_own_temperature(tmp_path):
+    trainer = sft(tmp_path)
+    inputs = {key: values.to(trainer.model.device) for key, values in batch().items()}
+    del trainer.model.forward
+    trl.trainer.utils.add_fused_lm_head(trainer.model, temperature=0.5)
+    expected = trainer.model(**inputs, fused_lm_head=True).log_probs
+    torch.testing.assert_close(accelerate_trainer(trainer).model(**inputs, fused_lm_head=True).log_probs, expected)
+
+
+def test_a_changed_hook_is_named(tmp_path, monkeypatch):
+    trainer = sft(tmp_path)
+    del trainer.model.forward
+    with pytest.raises(ImportError, match=r"add_fused_lm_head.*does not provide"):
+        accelerate_trainer(trainer)
     monkeypatch.delattr(trl.GRPOTrainer, "_compute_loss")
     with pytest.raises(ImportError, match=r"GRPOTrainer\._compute_loss.*does not provide"):
         GRPOTrainer(None)

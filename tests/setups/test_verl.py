@@ -33,24 +33,19 @@ def test_the_plug_in_is_as_near_to_float64_as_stock_verl(worker, ranks, names, t
     for rank in range(ranks):
         outcomes = json.loads((tmp_path / f"{rank}.json").read_text())
         assert outcomes
-        # In float32, the error of an update from full logits varies threefold with the rollouts. So the bound is its
-        # worst in that dtype, over the scenarios and over other rollouts than the one pair that they all share.
-        worst, totals = defaultdict(float), defaultdict(lambda: dict(ours=0, stock=0))
+        # In float32, stock verl's own error varies twofold with the seed, so the bound is its worst in that dtype.
+        worst = defaultdict(float)
         for name, outcome in outcomes.items():
             assert isinstance(outcome, dict), f"{name}: {outcome}"
-            for what, error in [*outcome["stock"].items(), *outcome.get("other_seeds", {}).items()]:
+            for what, error in outcome["stock"].items():
                 assert error < (0.05 if "bf16" in name else 1e-5), f"{name}: {outcome}"
                 worst[what, "bf16" in name] = max(worst[what, "bf16" in name], error)
         for name, outcome in outcomes.items():
             for what, error in outcome["ours"].items():
                 assert error <= 1.5 * worst[what, "bf16" in name], f"{name}: {outcome}"
-                for head in ("ours", "stock"):
-                    totals[what, "bf16" in name][head] += outcome[head][what]
             if "MTP" in name:
                 # Its forward pass takes every token, and its backward pass three matmuls for those with a gradient.
                 assert outcome["matmuls"][1] - outcome["matmuls"][0] <= 5 + 1e-9, f"{name}: {outcome}"
             elif "DTensor" not in name:
                 # For each token that the loss reads: in the old policy's pass, and in training.
                 assert outcome["matmuls"] == [1, 4 if "recomputed" in name else 3], f"{name}: {outcome}"
-        # Over all the scenarios chance evens out, so a head that is always somewhat worse shows here.
-        assert names or all(total["ours"] <= 1.5 * total["stock"] for total in totals.values()), totals

@@ -58,7 +58,6 @@ from ..integrations.models import gradient_error, tiny  # noqa: E402
 
 # The second step is so long that the weights' own rounding does not hide an error in its gradient.
 LEARNING_RATES = 0.1, 1000.0
-OTHER_SEEDS = 1, 2, 3
 TOP_K = dict(loss_mode="forward_kl_topk", use_policy_gradient=False)
 
 
@@ -149,23 +148,15 @@ def actor(
         settings | {"distillation_use_topk": bool(teacher)},
     )
 
-    def dense_engine(dtype):
-        model = AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
-        model = PeftModel.from_pretrained(model, adapter, is_trainable=True).to(dtype) if lora else model
-        return runs.bare_engine(model, False)
+    def dense_model():
+        model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float64)
+        return PeftModel.from_pretrained(model, adapter, is_trainable=True).double() if lora else model
 
-    def dense_update(batches, dtype):
-        engine = dense_engine(dtype)
-        for rows, rate in zip(batches, LEARNING_RATES, strict=True):
-            engine.module.zero_grad()
-            runs.forward_step(engine, runs.batch_of(rows, **training), loss())[0].backward()
-            torch.optim.SGD(engine.module.parameters(), rate).step()
-        return change(dict(engine.module.named_parameters()))
-
-    def dense_error(seed):
-        """Of full logits in float32, in one process and on other rollouts."""
-        batches = [runs.rollouts(2 * seed + step, teacher, temperatures) for step in range(2)]
-        return gradient_error(dense_update(batches, torch.float32), dense_update(batches, torch.float64))
+    start, trained = runs.bare_engine(dense_model(), False), runs.bare_engine(dense_model(), False)
+    for rows, rate in zip(steps, LEARNING_RATES, strict=True):
+        trained.module.zero_grad()
+        runs.forward_step(trained, runs.batch_of(rows, **training), loss())[0].backward()
+        torch.optim.SGD(trained.module.parameters(), rate).step()
 
     def change(weights):
         before = {name: weight for name, weight in start.module.named_parameters() if weight.requires_grad}
@@ -195,15 +186,13 @@ def actor(
             engine.optimizer.param_groups[0]["lr"] = rate
             with engine.train_mode(), in_training:
                 engine.train_batch(batch_of(rows[mine], **training), loss())
+        exact = change(dict(trained.module.named_parameters()))
         errors["update"] = gradient_error(change(weights_of(engine.module)), exact)
         dist.all_reduce(counts := torch.tensor([in_scoring.tokens, in_training.tokens / 2], dtype=torch.float64))
         return errors, (counts / runs.scored(steps[0]).sum()).tolist()
 
-    start = dense_engine(torch.float64)
-    exact = dense_update(steps, torch.float64)
     (ours, matmuls), (stock, _) = run(True), run(False)
-    other_seeds = {"update": max(map(dense_error, OTHER_SEEDS))} if dtype == "fp32" else {}
-    return dict(ours=ours, stock=stock, other_seeds=other_seeds, matmuls=matmuls)
+    return dict(ours=ours, stock=stock, matmuls=matmuls)
 
 
 def sharded_weight(folder, dim):

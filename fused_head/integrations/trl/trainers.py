@@ -1,5 +1,6 @@
 """Putting our head under a trainer that TRL has built. It can stand only where TRL's own fused head does."""
 
+import inspect
 import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -10,25 +11,19 @@ from torch import Tensor
 from ... import Tokens, objective
 from ...engine import WarnOnce
 from ...options import checked_engine_options
-from ..frameworks import find_hook
+from ..frameworks import find_hook, missing_hook
 from ..losses import ExpectedLoss
 from ..transformers import attach
-from ..transformers.attachment import attachment_of, without_peft
+from ..transformers.attachment import ATTRIBUTE, attachment_of, without_peft
 from .distillation import DivergenceCall, replace_divergence
 from .scoring import Expectation, FusedCall
 
 Trainer = TypeVar("Trainer")
 KEYWORD = "fused_lm_head"
-# The trainers whose loss calls `model(..., fused_lm_head=True)`, and what each reads of its policy besides log-probs.
-POLICY_OUTPUTS = {
-    "GRPOTrainer": ("entropy",),
-    "RLOOTrainer": ("entropy",),
-    "DPOTrainer": ("entropy", "mean_logits", "is_top1"),
-    "KTOTrainer": ("entropy", "mean_logits"),
-    "SFTTrainer": ("entropy", "is_top1"),
-    "AsyncGRPOTrainer": ("entropy",),
-}
-SUPPORTED = (*POLICY_OUTPUTS, "DistillationTrainer")
+# The trainers whose loss calls `model(..., fused_lm_head=True)`.
+SCORING = ("GRPOTrainer", "RLOOTrainer", "DPOTrainer", "KTOTrainer", "SFTTrainer", "AsyncGRPOTrainer")
+DISTILLING = "DistillationTrainer"
+SUPPORTED = (*SCORING, DISTILLING)
 PRECOMPUTE_HOOKS = ("_precompute_ref_logps", "_precompute_model_hash")
 PRECOMPUTED_COLUMNS = {"ref_chosen_logps", "ref_rejected_logps", "ref_logps", "ref_KL_logps"}
 
@@ -46,12 +41,12 @@ def accelerate_trainer(
     `engine_options` is a dict of the engine's options. `max_workspace` and `backend` are short for two of them.
     """
     options = _engine_options(engine_options, max_workspace=max_workspace, backend=backend)
-    kind = _trainer_kind(trainer)
-    if kind == "DistillationTrainer":
+    check_trainer(trainer)
+    if _loss_owner(trainer) == DISTILLING:
         warn_if_unused(trainer, replace_divergence(trainer, options))
         return trainer
     models = _models(trainer)
-    calls = _fused_calls(trainer, kind, options)[: len(models)]
+    calls = [FusedCall(*_head_options(trainer, model), options) for model in models]
     if getattr(type(trainer), "compute_loss", None) is find_hook("trl", "SFTTrainer").compute_loss:
         loss_type = trainer.args.loss_type  # type: ignore[attr-defined]
         warning = WarnOnce(f'SFTTrainer\'s loss_type="{loss_type}" is no sum of log-probs.')
@@ -86,14 +81,19 @@ def _models(trainer: Any) -> list[Any]:
     return [without_peft(trainer.accelerator.unwrap_model(model, keep_torch_compile=False)) for model in models]
 
 
-def _fused_calls(trainer: Any, kind: str, engine_options: Mapping[str, Any]) -> list[FusedCall]:
-    """The policy's and the reference's, with the settings that this kind of trainer gives TRL's own head."""
-    args, outputs = trainer.args, ("log_probs", *POLICY_OUTPUTS[kind])
-    if kind == "DPOTrainer" and args.use_weighting:
-        outputs += ("log_sum_sq_probs",)
-    temperature = args.temperature if kind in ("GRPOTrainer", "RLOOTrainer", "AsyncGRPOTrainer") else 1.0
-    in_float32 = kind == "GRPOTrainer" and args.cast_lm_head_to_fp32
-    return [FusedCall(temperature, in_float32, names, engine_options) for names in (outputs, ("log_probs",))]
+def _head_options(trainer: Any, model: Any) -> tuple[float, bool, tuple[str, ...]]:
+    """What the trainer asked of TRL's own head. Its config may differ, since a subclass can ask again."""
+    # TRL's forward may be under accelerate's autocast, or under an earlier `attach`. The latest one counts.
+    attached = vars(model)[ATTRIBUTE].wrapped.values() if ATTRIBUTE in vars(model) else ()
+    for forward in (model.forward, vars(model).get("_original_forward"), *reversed(attached)):
+        function = getattr(forward, "__func__", None)
+        if inspect.isfunction(function) and function.__code__.co_name == "_fused_forward":
+            options = inspect.getclosurevars(function).nonlocals
+            if {"temperature", "cast_lm_head_to_fp32", "outputs"} <= options.keys():
+                return options["temperature"], options["cast_lm_head_to_fp32"], options["outputs"]
+    if _loss_owner(trainer) not in SCORING:
+        raise unsupported(trainer)
+    raise missing_hook("trl", "the forward that add_fused_lm_head gives a trainer's model")
 
 
 @objective("trl_dft", normalizer="sum")
@@ -101,21 +101,25 @@ def _dft(tokens: Tokens) -> Tensor:
     return -tokens.logps.detach().exp() * tokens.logps
 
 
-def _trainer_kind(trainer: Any) -> str:
-    """The name of the nearest class of TRL's that defines the trainer's loss.
-
-    TRL's other trainers are refused. Their model may well have a fused head, from a base class or an earlier trainer.
-    """
+def check_trainer(trainer: Any) -> None:
+    """Refuse TRL's other trainers. Their model may well have a fused head, from a base class or an earlier trainer."""
     if not hasattr(trainer, "accelerator"):
         raise TypeError(f"trainer is a {type(trainer).__name__}; pass one of TRL's trainers, once it is built.")
-    bases = (base for base in type(trainer).__mro__ if base.__module__.startswith("trl."))
-    kind = next((base.__name__ for base in bases if "compute_loss" in vars(base)), "")
-    if kind not in SUPPORTED:
-        raise TypeError(
-            f"trainer is a {type(trainer).__name__}, whose loss does not use TRL's fused LM head, so ours would never "
-            f"run. Train it without accelerate_trainer, which takes {', '.join(SUPPORTED)} and their subclasses."
-        )
-    return kind
+    if _loss_owner(trainer) not in (None, *SUPPORTED):
+        raise unsupported(trainer)
+
+
+def unsupported(trainer: Any) -> TypeError:
+    return TypeError(
+        f"trainer is a {type(trainer).__name__}, whose loss does not use TRL's fused LM head, so ours would never run. "
+        f"Train it without accelerate_trainer, which takes {', '.join(SUPPORTED)} and their subclasses."
+    )
+
+
+def _loss_owner(trainer: Any) -> str | None:
+    """The name of the nearest class of TRL's that defines the trainer's loss."""
+    classes = (kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl."))
+    return next((kind.__name__ for kind in classes if "compute_loss" in vars(kind)), None)
 
 
 def warn_if_unused(trainer: Any, call: FusedCall | DivergenceCall) -> None:
