@@ -88,6 +88,26 @@ def test_inductor_serves_every_length_in_three_matmuls(matmuls):
         assert sum(matmuls) == 3 * case.ids.numel() * case.weight.numel()
 
 
+@pytest.mark.parametrize(
+    ("rows", "packing"),
+    [(2, {}), pytest.param(1, dict(cu_seqlens=torch.tensor([0, 64], device=DEVICE)), marks=pytest.mark.slow)],
+    ids=["padded", "one packed sequence"],
+)
+def test_inductor_sums_long_sequences_on_several_threads(rows, packing):
+    """A sequence fills whole vectors of the CPU, and the advantages have a gradient."""
+    case, wide = make_case(shape=(rows, 64), width=16, vocabulary=40), dict(epsilon_low=0.9, epsilon_high=9.0)
+    inputs = case.rollout("old")
+    learned = inputs | dict(advantages=inputs["advantages"].clone().requires_grad_())
+    loss_fn = whole_graph(PolicyLoss("gspo", metrics="none", **wide), "inductor", options={"cpp.threads": 2})
+    check(
+        lambda *leaves: loss_fn(*leaves, case.ids, mask=case.mask, **learned, **packing).loss,
+        case,
+        "gspo",
+        inputs,
+        **wide,
+    )
+
+
 @pytest.mark.parametrize("mode", ["inside the graph", "outside the graph", "capture"])
 @pytest.mark.parametrize(("chunk_size", "counts"), [(None, [3, 3]), (8, [6, 4])], ids=["one chunk", "three"])
 def test_a_term_beside_the_loss_is_right_and_soon_expected(matmuls, mode, chunk_size, counts):

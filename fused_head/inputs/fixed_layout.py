@@ -15,14 +15,18 @@ from .sequences import Sequences
 
 
 class FixedSequences(Sequences):
-    """`ids` names each position's sequence. There are at most `capacity`, and `lengths` has an entry for each."""
+    """`ids` names each position's sequence. There are at most `capacity`, and `lengths` has an entry for each.
+
+    Where each fills a row of `width` positions, rows are summed and repeated. Indexing by `ids` takes atomic additions,
+    which Inductor cannot compile for a CPU's threads when it sees that neighbours have one id.
+    """
 
     live: Tensor
 
-    def __init__(self, ids: Tensor, live: Tensor, capacity: int) -> None:
+    def __init__(self, ids: Tensor, live: Tensor, capacity: int, width: int | None = None) -> None:
         self.device, self.group = ids.device, None
         self.live, self.weights = live, live
-        self.capacity, self._ids = capacity, ids
+        self.capacity, self.width, self._ids = capacity, width, ids
         self._lengths = self.sums(live.double())
 
     @property
@@ -46,7 +50,7 @@ class FixedSequences(Sequences):
         return self._lengths[self._ids].clamp(min=1)
 
     def sum(self, values: Tensor) -> Tensor:
-        sums = self.sums(self.weighted(values).double())[self._ids]
+        sums = self.for_each_token(self.sums(self.weighted(values).double()))
         return sums.to(values.dtype if values.is_floating_point() else torch.float32)
 
     def weighted(self, values: Tensor) -> Tensor:
@@ -57,7 +61,12 @@ class FixedSequences(Sequences):
 
     def sums(self, values: Tensor) -> Tensor:
         """One for each sequence. In float64, the order of the additions does not show in a float32 result."""
+        if self.width is not None:
+            return values.reshape(self.capacity, self.width).sum(1)
         return values.new_zeros(self.capacity).index_add(0, self._ids, values)
+
+    def for_each_token(self, by_sequence: Tensor) -> Tensor:
+        return by_sequence[self._ids] if self.width is None else by_sequence.repeat_interleave(self.width, 0)
 
 
 class FixedLayout(Layout):
@@ -89,8 +98,8 @@ class FixedLayout(Layout):
         elif cu_seqlens is not None:
             self._read_bounds(cu_seqlens)
         else:
-            self._sequence_count = self.batch_size
-            self.sequences = FixedSequences(self._positions() // self.shape[-1], self.live, self.batch_size)
+            self._sequence_count, width = self.batch_size, self.shape[-1]
+            self.sequences = FixedSequences(self._positions() // width, self.live, self.batch_size, width)
         self.ids = self.select(ids)
 
     def select(self, flat: Tensor, masked: int = 0) -> Tensor:
@@ -138,6 +147,8 @@ class FixedLayout(Layout):
         count, entries = by_sequence.shape[0], self.sequences.ids
         if count == 0:
             return by_sequence.new_zeros(entries.shape)
+        if self._has_every_sequence(count):
+            return self.select(self.sequences.for_each_token(by_sequence))
         if self.is_packed and self.batch_size > 1:
             without_padding = self._real_sequences().cumsum(0)[entries] - 1
             entries = torch.where(self._sequence_count == count, entries, without_padding)
@@ -179,7 +190,8 @@ class FixedLayout(Layout):
         self.refuse((bounds[0] != 0) | (bounds[-1] != self.live.shape[0]) | (bounds[1:] < bounds[:-1]).any())
         self._sequence_count = count = bounds.shape[0] - 1
         ids = torch.bucketize(self._positions(), bounds.long(), right=True) - 1
-        self.sequences = FixedSequences(ids.clamp(0, count - 1), self.live, count)
+        width = ids.shape[0] if count == 1 else None
+        self.sequences = FixedSequences(ids.clamp(0, count - 1), self.live, count, width)
 
 
 def _up_to_the_last(values: Tensor) -> Tensor:
