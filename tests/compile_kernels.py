@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
-from fused_head import DistillationLoss, Head, PolicyLoss, token_stats
+from fused_head import DistillationLoss, Head, PolicyLoss, linear_cross_entropy, token_stats
 from fused_head.engine import devices, problem
 from fused_head.engine.backends import triton as triton_backend
 
@@ -83,6 +83,14 @@ def exercise(count):
         PolicyLoss("cross_entropy", **options)(*inputs(dtype, full=True)).loss.backward()
 
 
+def usual_steps(count):
+    """A call of one chunk takes other steps than one of several, with the same kernels."""
+    hidden, weight = (torch.randn(rows, 1088, dtype=torch.bfloat16, requires_grad=True) for rows in (count, 1000))
+    ids, options = torch.zeros(count, dtype=torch.long), dict(backend="triton", chunk_size=5)
+    linear_cross_entropy(hidden, weight, ids, **options).backward()
+    PolicyLoss(**options)(hidden[None], weight, ids[None], advantages=torch.ones(1)).loss.backward()
+
+
 def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -107,8 +115,11 @@ def serialised(kernel):
 
 if __name__ == "__main__":
     kernels, variants = compile_only(int(sys.argv[1]), sys.argv[2:])
-    exercise(17)
-    first = len(variants)
-    for count in (16, 19, 37):
-        exercise(count)
-    json.dump({"recompiled": len(variants) - first, "kernels": list(map(resources, kernels.values()))}, sys.stdout)
+    recompiled = 0
+    for calls, counts in ((usual_steps, (16, 5, 3)), (exercise, (16, 19, 37))):
+        calls(17)
+        first = len(variants)
+        for count in counts:
+            calls(count)
+        recompiled += len(variants) - first
+    json.dump({"recompiled": recompiled, "kernels": list(map(resources, kernels.values()))}, sys.stdout)

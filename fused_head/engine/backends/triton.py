@@ -112,11 +112,8 @@ class TritonBackend(Backend):
         """The usual call takes one launch here."""
         if self.store is not Store.EXPONENTIALS or self.capped:
             return super().differentiate_logps(chunk, grad_logps)
-        row_scale, grads = torch.empty_like(chunk.rows.logit_multiplier), grad_logps
-        grads = grads if grads is None else grads.contiguous()
-        return LogitsGrad(
-            self._finish_exponentials(chunk, self.vocabulary, chunk.stats.softmax.rest, grads, row_scale), row_scale
-        )
+        rests, row_scale = chunk.stats.softmax.rest, torch.empty_like(chunk.rows.logit_multiplier)
+        return LogitsGrad(self._finish_exponentials(chunk, self.vocabulary, rests, grad_logps, row_scale), row_scale)
 
     def _finish_exponentials(
         self, chunk: Chunk, columns: int, rests: Tensor, grads: Tensor | None = None, row_scale: Tensor | None = None
@@ -125,8 +122,8 @@ class TritonBackend(Backend):
         count = rows.ids.shape[0]
         launch(
             rowwise.finish_exponentials, (count,), values, chunk.stored.maxima, rows.ids, rows.logit_multiplier,
-            softmax.target, softmax.base, rests, softmax.total, grads, row_scale, count, columns,
-            values.stride(0), self._tiling.columns, BLOCK=2048,
+            softmax.target, softmax.base, rests, softmax.total, rests if grads is None else grads.contiguous(),
+            row_scale, int(grads is not None), count, columns, values.stride(0), self._tiling.columns, BLOCK=2048,
         )  # fmt: skip
         return values[:, :columns]
 

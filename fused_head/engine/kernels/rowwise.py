@@ -104,7 +104,7 @@ def sum_tiles_again(
 
 
 @triton.jit(
-    do_not_specialize=["count", "vocabulary"],
+    do_not_specialize=["has_grads", "count", "vocabulary"],
     do_not_specialize_on_alignment=["ids", "multipliers", "targets", "bases", "rests", "totals", "grads"],
 )
 def finish_exponentials(
@@ -118,6 +118,7 @@ def finish_exponentials(
     totals: tl.tensor,
     grads: tl.tensor,
     row_scales: tl.tensor,
+    has_grads: int,
     count: int,
     vocabulary: int,
     stride: int,
@@ -126,12 +127,13 @@ def finish_exponentials(
 ) -> None:
     """Write `-rest` into the target's column. In the rare row whose base rose, first bring every tile to that base.
 
-    `row_scales`, if given, gets the factor that makes the row its log-prob's gradient, times any `grads`.
+    `row_scales`, if given, gets the factor that makes the row its log-prob's gradient, times `grads` if `has_grads`.
+    That depends on a call's length, so it is no constant, for which a new length would compile a second kernel.
     """
     row = tl.program_id(0).to(tl.int64)
     if row_scales is not None:
         scale = -tl.div_rn(tl.load(multipliers + row), tl.load(totals + row))
-        tl.store(row_scales + row, scale if grads is None else scale * tl.load(grads + row))
+        tl.store(row_scales + row, scale * tl.load(grads + row, has_grads != 0, 1.0))
     values += row * stride
     own = tl.load(ids + row)
     if maxima is not None:
