@@ -10,7 +10,7 @@ from .policy_loss import PolicyLoss
 from .stats import token_stats
 from .step import LogicalStep
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "DistillationLoss",
     "DistillationOutput",
