@@ -131,12 +131,14 @@ class LossModule(nn.Module):
     def _check_traceable(self, config: LossConfig, batch: Batch) -> None:
         """Refuse what cannot run with fixed shapes."""
 
+    @torch.compiler.disable
     def _start(self, loss_type: Any, options: Mapping[str, Any]) -> None:
         config, key = self._configure(loss_type, options).named(), str(id(self))
         vars(self).update(_config=config, _warning=WarnOnce(self._advice), _assigned=frozenset())
         vars(self).update(_graph_config=None, _graph_device=None, _key=key)
         _LOSSES[key] = self
 
+    @torch.compiler.disable
     def _change(self, kept: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
         options = {**kept, **changes}
         config = self._configure(options.pop("loss_type", self._config.loss_type), options).named()

@@ -113,6 +113,8 @@ def test_a_loss_is_built_and_changed_outside_a_whole_graph(fullgraph):
     for call in (lambda t: policy(PolicyLoss(), t), lambda t: loss_fn.update(epsilon_low=0.1) or policy(loss_fn, t)):
         with pytest.raises(Exception, match="outside the compiled function") if fullgraph else nullcontext():
             torch.testing.assert_close(run(compiled(call, "eager", fullgraph=fullgraph)[0], t), run(call, t))
+    call = partial(policy, loss_fn)
+    torch.testing.assert_close(run(compiled(call, "eager")[0], t), run(call, t))
 
 
 def test_a_schedule_may_start_late_and_end_at_0():

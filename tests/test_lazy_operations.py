@@ -120,6 +120,7 @@ NOT_ANSWERED = [
     "z.sum(1)",
     "z.mean((0, 2))",
     "z.mean(None, keepdim=True)",
+    "z.logsumexp(-1) * torch.tensor([z.detach()[0, 0, 1], z.detach()[1, 2, 3]], dtype=z.dtype).sum().item()",
 ]
 
 
@@ -144,6 +145,18 @@ def test_a_recorded_operation_gives_real_entries_too(text):
 @pytest.mark.parametrize("text", ANSWERED + NOT_ANSWERED)
 def test_a_read(text):
     check(program(text), fused=text in ANSWERED)
+
+
+@pytest.mark.parametrize(
+    "text", ["z.data * 2", "z.data.sin()", "z.data.repeat(2, 1, 1)[3:].flip(1)[:]", "z.data.clone()"]
+)
+def test_new_data_replaces_the_entries_but_not_an_earlier_view(text):
+    def run(m, z, y):
+        earlier = z.detach()[1:]
+        z.data = eval(text)
+        return mean_loss(z, y), earlier.sin()
+
+    check(run, fused=False)
 
 
 def test_trls_log_probs_and_the_mean_logit_take_one_pass():

@@ -99,6 +99,16 @@ class Deferred(Tensor):
         self._memory.entries = Entries(None, entries.layout, storage)
         return self._read()
 
+    def _share_memory_of(self, other: Tensor) -> None:
+        """For `self.data = other`, which runs no operator. Earlier views keep what they had."""
+        if isinstance(other, Deferred):
+            self._memory, self._layout = other._memory, other._layout
+            return
+        storage = other.untyped_storage()
+        whole = torch.empty(storage.nbytes() // other.itemsize, dtype=other.dtype, device="meta")
+        self._memory = Memory(Entries(None, whole, storage))
+        self._layout = whole.as_strided(other.shape, other.stride(), other.storage_offset())
+
     @classmethod
     @torch.compiler.disable
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -24,8 +24,8 @@ from .traced import TracedLogits, traced_logits, traced_record
 
 # After one of these, someone may wait for the logits' own gradient.
 WATCHES = ("register_hook", "retain_grad", "grad")
-# These read the memory without an operator, and the second kind hands it out.
-DIRECT_READS = ("repr", "format", "tolist", "reduce_ex")
+# These read the memory without an operator, as `item` does inside `torch.tensor`. The second kind hands it out.
+DIRECT_READS = ("repr", "format", "tolist", "reduce_ex", "item")
 HANDOUTS = (
     "numpy",
     "array",
@@ -38,6 +38,7 @@ HANDOUTS = (
     "cuda_array_interface",
     "share_memory_",
 )
+SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 # The hooks and autograd functions with which FSDP, DeepSpeed and DDP learn that the backward pass has come this far.
 # They hand the gradient on as it is, and take None for one.
 SHARDING_HOOKS = ("torch.distributed.fsdp.", "deepspeed.runtime.utils")
@@ -56,7 +57,15 @@ class Note(NamedTuple):
     has_gradient: bool
 
 
+def _in_python(method: str) -> Any:
+    return lambda self, other: getattr(self, method)(other)
+
+
 class LazyLogits(GraphInput):
+    # On PyTorch's own, Dynamo in torch 2.13 recurses without end where it should break its graph.
+    __iadd__, __isub__, __imul__ = _in_python("add_"), _in_python("sub_"), _in_python("mul_")
+    __itruediv__, __ifloordiv__, __imod__ = _in_python("div_"), _in_python("floor_divide_"), _in_python("remainder_")
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not is_entering_graph():
@@ -140,6 +149,10 @@ def _intercept(func: Any, args: Any, kwargs: Any) -> Any:
     name = name_of(func)
     if name in METADATA:
         return func(*args, **kwargs)
+    if func == SET_DATA and isinstance(args[0], Deferred):
+        func(*args)
+        vars(args[0]).pop("_note", None)
+        return args[0]._share_memory_of(args[1])
     operands = args[::-1] if name in COMMUTATIVE and len(args) == 2 and not hasattr(args[0], "_note") else args
     if not args and "input" in kwargs:
         return _intercept(func, (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"})

@@ -131,6 +131,8 @@ def name_of(func: Any) -> str:
     name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
     if name in ("__imul__", "__itruediv__", "__idiv__", "__iadd__"):
         return f"{name[3:-2]}_"
+    if name in ("__float__", "__int__", "__bool__"):
+        return "item"
     return name[2:-2] if name.startswith("__") else name.lstrip("_")
 
 

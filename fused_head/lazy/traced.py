@@ -129,14 +129,21 @@ def _notes(context: ComptimeContext) -> tuple[dict[Any, Any], Any, dict[str, Any
     return notes, tracer.symbolic_locals["logits"].as_proxy().node, tracer.symbolic_locals
 
 
+def _edits(node: Any) -> int:
+    """It grows with each edit, and with each `.data`. On torch 2.16, some never reach `__torch_function__`."""
+    logits, get_data = node.meta["example_value"], torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+    aliases = [alias.meta["example_value"] for alias in node.graph.find_nodes(op="call_function", target=get_data)]
+    return logits._version + sum(alias.untyped_storage() is logits.untyped_storage() for alias in aliases)
+
+
 def _keep_note(context: ComptimeContext) -> None:
     notes, node, variables = _notes(context)
-    notes[node] = variables["note"], variables["call"]
+    notes[node] = variables["note"], variables["call"], _edits(node)
 
 
 def _find_note(context: ComptimeContext) -> None:
     notes, node, variables = _notes(context)
-    if node in notes and node.graph is tracer_of(context).output.graph:
+    if node in notes and node.graph is tracer_of(context).output.graph and notes[node][2] == _edits(node):
         variables["note"] = notes[node][0]
 
 
@@ -192,6 +199,11 @@ def _lazy_again(stand_in: UnformedLogits) -> Tensor:
     from .logits import lazy_logits
 
     record = stand_in.record
+    if not torch.compiler.is_dynamo_compiling() and torch._guards.TracingContext.try_get() is not None:
+        raise RuntimeError(
+            "A compiled function cannot take the logits that a whole graph returns beside its loss, since they have no "
+            "memory. Pass it logits.clone(), or call the model with skip_logits=False."
+        )
     if stand_in.has_gradient and _is_in_autograd_function():
         raise RuntimeError(
             "An autograd function cannot take the logits that a whole graph returns beside its loss, since they would "

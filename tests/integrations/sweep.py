@@ -93,6 +93,8 @@ def inputs_for(model):
         return dict(input_features=features, labels=inputs["labels"])
     if main == "input_values":
         return dict(input_values=torch.randn(3, 4000), labels=inputs["labels"])
+    if config.model_type == "gemma3":
+        inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
     if "qformer_input_ids" in parameters:
         inputs["qformer_input_ids"] = inputs["input_ids"]
     if "pixel_values" in parameters and (parameters["pixel_values"].default is not None or config.model_type == "git"):

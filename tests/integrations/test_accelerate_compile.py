@@ -56,6 +56,11 @@ def edited(logits, ids):
     return loss_of(earlier, ids[:, 1:])
 
 
+def edited_as_data(logits, ids):
+    logits.data[..., 3] = -4.0
+    return loss_of(logits, ids)
+
+
 def hooked(logits, ids):
     logits.register_hook(lambda grad: 3 * grad)
     return loss_of(logits, ids)
@@ -67,15 +72,19 @@ def hooked(logits, ids):
         (lambda logits, ids: (logits[:, 1:] / 0.7).log_softmax(-1).gather(-1, ids[:, 1:, None]), True),
         (lambda logits, ids: (1 - logits.split(2)[0].unflatten(0, (1, 2)).norm(dim=-1), logits**2, 2 / logits), False),
         (edited, False),
+        (edited_as_data, False),
         (lambda logits, ids: loss_of(Reversed.apply(logits, 0), ids), False),
         (lambda logits, ids: loss_of(Reversed.apply(logits, 1) * 2, ids), False),
         (lambda logits, ids: (Squares.apply(logits), checkpoint(loss_of, logits, ids, use_reentrant=False)), False),
-        (hooked, False),
+        pytest.param(
+            hooked, False, marks=pytest.mark.skipif(torch.__version__ < "2.11", reason="nor can real logits be hooked")
+        ),
     ],
     ids=[
         "log-probs",
         "methods in Python",
         "edited",
+        "edited as data",
         "returned by a function",
         "copied by a function",
         "read in a subgraph",
@@ -87,6 +96,20 @@ def test_a_loss_outside_the_model_and_inside_the_graph(loss, fused):
     graph, shapes = compiled(lambda inputs: loss(ours(inputs), ids), VOCABULARY)
     torch.testing.assert_close(outcome(ours, graph(inputs)), outcome(stock, loss(stock(inputs), ids)))
     assert (not shapes) == fused
+
+
+def test_operators_in_place_where_the_graph_may_break():
+    def loss(logits):
+        logits *= 3
+        logits /= 0.7
+        logits[0] += 1
+        logits[..., :3] -= 2
+        logits %= 5
+        return loss_of(logits, ids)
+
+    stock, ours, inputs, ids = pair()
+    graph = compiled(lambda inputs: loss(ours(inputs)), VOCABULARY, fullgraph=False)[0]
+    torch.testing.assert_close(outcome(ours, graph(inputs)), outcome(stock, loss(stock(inputs))))
 
 
 @pytest.mark.parametrize("what", ["model", "loss"])
@@ -135,6 +158,10 @@ def test_the_logits_that_a_whole_graph_returns_beside_its_loss():
     assert not shapes
     with pytest.raises(RuntimeError, match="An autograd function cannot take the logits"):
         Reversed.apply(graph(inputs, ids)[1], 1)
+    second = torch.compile(lambda logits: logits.sin(), backend="eager")
+    with pytest.raises(Exception, match=r"Pass it logits.clone\(\)"):
+        second(graph(inputs, ids)[1])
+    torch.testing.assert_close(second(graph(inputs, ids)[1].clone()), stock(inputs, ids)[1].sin())
     _, logits = graph(inputs, ids)
     torch.optim.SGD(ours.parameters(), lr=1.0).step()
     with pytest.raises(RuntimeError, match="weight has changed"):
