@@ -70,6 +70,7 @@ NOT_RECORDED = [
     "2 / z, y",
     "z + 1, y",
     "z + z, y",
+    "z.add(2, m.offset), y",
     "z + m.offset[:5, None], y",
     "z.tanh() + m.offset, y",
     "z.tanh().tanh(), y",

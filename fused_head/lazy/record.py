@@ -258,7 +258,7 @@ def _capped(record: Record, result: Tensor) -> Record | None:
     return replace(record, cap=1.0) if record.cap is None and record.logp_factor is None else None
 
 
-def _with_bias(record: Record, result: Tensor, other: Any, *, alpha: Any = 1) -> Record | None:
+def _with_bias(record: Record, result: Tensor, other: Any, *_: Any, alpha: Any = 1) -> Record | None:
     head, is_linear = record.head, record.cap is None and record.logp_factor is None
     if not is_linear or head.group is not None or type(other) not in (Tensor, torch.nn.Parameter):
         return None
