@@ -5,6 +5,8 @@ TORCH ?= torch
 VENV ?= .venv
 VENVS ?= .cache/venvs
 BIN := $(VENV)/bin
+# pip is told to compile nothing, which takes two thirds off an install. Python must then keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 # Their own requirements pin a whole training stack, and only their kernels are called.
 BARE_PEERS := verl==0.9.1 cut-cross-entropy==25.1.1
 # The lower bounds of pyproject.toml, and those of TRL for datasets and pyarrow, whose newer releases need NumPy 2.
@@ -67,17 +69,17 @@ figures: $(VENV)/dev.ready
 
 $(VENV)/torch.ready $(foreach name,setups swift llamafactory axolotl,$(VENVS)/$(name)/torch.ready):
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install '$(TORCH)'
+	$(@D)/bin/pip install --no-compile '$(TORCH)'
 	touch $@
 
 # TORCH is named again below, or pip may replace that build to satisfy another package.
 $(VENV)/demo.ready: $(VENV)/torch.ready pyproject.toml
-	$(BIN)/pip install -e '.[demo]' '$(TORCH)'
+	$(BIN)/pip install --no-compile -e '.[demo]' '$(TORCH)'
 	touch $@
 
 $(VENV)/dev.ready: $(VENV)/torch.ready pyproject.toml
-	$(BIN)/pip install -e '.[dev]' '$(TORCH)' $(PINS)
-	$(BIN)/pip install --no-deps $(BARE_PEERS)
+	$(BIN)/pip install --no-compile -e '.[dev]' '$(TORCH)' $(PINS)
+	$(BIN)/pip install --no-compile --no-deps $(BARE_PEERS)
 	touch $@
 
 # megatron-core asks for Python 3.12. On 3.11 it gets that wheel, and the `typing.override` that it imports.
