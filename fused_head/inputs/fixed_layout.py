@@ -47,7 +47,7 @@ class FixedSequences(Sequences):
 
     @property
     def sizes(self) -> Tensor:
-        return self._lengths[self._ids].clamp(min=1)
+        return self.for_each_token(self._lengths).clamp(min=1)
 
     def sum(self, values: Tensor) -> Tensor:
         sums = self.for_each_token(self.sums(self.weighted(values).double()))
