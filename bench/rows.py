@@ -110,7 +110,7 @@ def distillation():
 
 def teachers_top():
     top = job("forward_kl", on=Workload(teacher_width=4096), top=64)
-    yield "forward_kl to a top 64, with the bucket", top, contenders.distillation_loss
+    yield "forward_kl to a top 64, with the bucket", top, contenders.distillation_loss, 2 * MANY + 1
     yield "top_logps=64, no gradient", job(mode="score", top_logps=64), contenders.token_stats
 
 

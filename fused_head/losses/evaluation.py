@@ -79,9 +79,14 @@ class Evaluation(NamedTuple):
     kl: Tensor | None
     own_metrics: dict[str, Tensor]  # by token, from a user's objective
     acceptance: Tensor | None
+    has_divergence_term: bool
 
     def loss(self) -> Tensor:
-        loss = (self.token_weights * self.losses).sum()
+        losses = self.losses
+        if self.has_divergence_term:
+            # A token without weight may have an infinite divergence.
+            losses = losses.masked_fill(losses.isinf() & (self.token_weights == 0), 0)
+        loss = (self.token_weights * losses).sum()
         return loss if self.penalty is None else loss + self.penalty.to(loss.dtype)
 
 
@@ -123,7 +128,6 @@ def evaluate(
         losses, own_metrics = torch.zeros_like(logps) if config.has_divergence_term else 0 * logps, {}
     if config.has_divergence_term and divergence is not None:
         losses = add_scaled(losses, divergence, config.teacher.distillation_coef)
-        losses = losses.masked_fill(losses.isinf() & (inputs.token_weights == 0), 0)
     if penalties and config.has_kl and inputs.ref_logps is not None:
         kl = config.penalties.kl(full_logps, inputs.ref_logps, config.kl_ratio(tokens))
         losses = add_scaled(losses, kl, config.penalties.beta)
@@ -148,6 +152,7 @@ def evaluate(
         kl,
         own_metrics,
         last.acceptance,
+        config.has_divergence_term,
     )
 
 
