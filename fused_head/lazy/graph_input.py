@@ -11,7 +11,6 @@ from torch import Tensor
 from torch._dynamo import symbolic_convert
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..utils.tracing import has_fixed_shapes
 from .deferred import Deferred
 from .record import name_of
 from .traced import on_real
@@ -62,13 +61,6 @@ class GraphInput(Deferred):
         if self._has_storage:
             view._with_storage(view._read())
         return view
-
-
-def is_entering_graph() -> bool:
-    """Whether the compiler is looking at the tensor, and not the program."""
-    if torch.compiler.is_dynamo_compiling():
-        return has_fixed_shapes(None)
-    return torch._guards.TracingContext.try_get() is not None
 
 
 def as_plain_tensor(func: Any, args: Any, kwargs: Any) -> Any:

@@ -15,8 +15,9 @@ from torch.nn import functional
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ..engine import Head
+from ..utils.tracing import is_entering_graph
 from .deferred import Deferred, Entries, Snapshot, deferring
-from .graph_input import GraphInput, as_plain_tensor, is_entering_graph
+from .graph_input import GraphInput, as_plain_tensor
 from .guard import STALE
 from .reads import READS, answer, cross_entropy_with
 from .record import COMMUTATIVE, IN_PLACE, METADATA, RULES, HeadCall, Record, name_of, recorded

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..utils.tracing import tracer_of
+from ..utils.tracing import is_entering_graph, tracer_of
 from .guard import WeightGuard
 from .reads import READS, answer
 from .record import COMMUTATIVE, IN_PLACE, METADATA, RULES, HeadCall, LazyOptions, Record, name_of, recorded
@@ -199,7 +199,7 @@ def _lazy_again(stand_in: UnformedLogits) -> Tensor:
     from .logits import lazy_logits
 
     record = stand_in.record
-    if not torch.compiler.is_dynamo_compiling() and torch._guards.TracingContext.try_get() is not None:
+    if not torch.compiler.is_dynamo_compiling() and is_entering_graph():
         raise RuntimeError(
             "A compiled function cannot take the logits that a whole graph returns beside its loss, since they have no "
             "memory. Pass it logits.clone(), or call the model with skip_logits=False."

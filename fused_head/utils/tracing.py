@@ -1,4 +1,4 @@
-"""Whether a call may wait for the device."""
+"""What the compiler is doing, and whether a call may wait for the device."""
 
 import threading
 from collections.abc import Callable
@@ -20,6 +20,13 @@ def has_fixed_shapes(like: object) -> bool:
         comptime(_note_graph_breaks)
         return _forbids_graph_breaks()
     return isinstance(like, torch.Tensor) and like.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def is_entering_graph() -> bool:
+    """Whether the compiler is looking at a tensor, and not the program."""
+    if torch.compiler.is_dynamo_compiling():
+        return has_fixed_shapes(None)
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def tracer_of(context: ComptimeContext) -> Any:
