@@ -1,6 +1,6 @@
 """The head and verl's own PPO loss, forward and backward, on one packed micro-batch.
 
-With `--against`, the earlier release's plug-in is timed too. Up to 0.2.0, that was `token_stats` on every token.
+With `--against`, the plug-in of an earlier release, from 0.3.0 on, takes turns with this one.
 """
 
 import sys
@@ -14,9 +14,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fused_head import Head
-from fused_head.integrations.verl.losses import Loss
-from fused_head.integrations.verl.scoring import MicroBatch
+import fused_head
 from fused_head.profile.peak import with_peak
 
 from . import earlier, measure
@@ -70,8 +68,6 @@ def all_token_heads(verl):
     else:
         torch_head = verl.utils.experimental.torch_functional.FusedLinearForPPO()
         heads = {"verl's torch head": lambda *arguments: torch_head(*arguments)[0]}
-    if package := earlier.package():
-        heads[f"{package.__version__}'s plug-in"] = lambda *arguments: package.token_stats(*arguments).logps
     return heads
 
 
@@ -101,18 +97,25 @@ def test_verl(verl, new_record, share, request):
 
     hidden, weight = (tensor.detach().requires_grad_() for tensor in (data.hidden.flatten(0, 1), data.weight))
 
-    def plug_in(hidden, weight, _):
-        tokens = MicroBatch(batch, loss_function)
-        return tokens.score(hidden[None], Head(weight), tokens.positions[None])["log_probs"][0]
+    def plug_in(package):
+        tokens = import_module(f"{package.__name__}.integrations.verl.scoring").MicroBatch(batch, loss_function)
+        logps = tokens.score(hidden[None], package.Head(weight), tokens.positions[None])["log_probs"][0]
+        # 0.3.0 leaves verl's loss as it is.
+        return step(logps, tokens.loss.for_verl() if hasattr(tokens.loss, "for_verl") else loss_function)
 
-    def step(head):
-        logps = head(hidden, weight, data.ids.flatten()).float()
-        backward(logps, Loss(loss_function).for_verl() if head is plug_in else loss_function)
+    def on_all_tokens(head):
+        return step(head(hidden, weight, data.ids.flatten()), loss_function)
+
+    def step(logps, loss_function):
+        backward(logps := logps.float(), loss_function)
         gradients, hidden.grad, weight.grad = (hidden.grad, weight.grad), None, None
         return logps.detach().view_as(data.ids)[:, responses], *gradients
 
-    heads = {OURS: plug_in} | (all_token_heads(verl) if share else {})
-    steps, found = {name: partial(step, head) for name, head in heads.items()}, {}
+    heads = all_token_heads(verl) if share else {}
+    steps, found = {OURS: partial(plug_in, fused_head)}, {}
+    steps |= {name: partial(on_all_tokens, head) for name, head in heads.items()}
+    if package := earlier.package():
+        steps["earlier"] = partial(plug_in, package)
     for name, run in steps.items():
         errors = measure.errors(run(), exact)
         bounds = OUR_BOUNDS[data.hidden.dtype] if name == OURS else PEER_BOUNDS
@@ -125,7 +128,9 @@ def test_verl(verl, new_record, share, request):
     leaf = packed.detach().flatten().float().requires_grad_()
     steps |= {LOSS_ALONE: partial(backward, leaf), "floor": floor_for(Workload(), False)}
     times = measure.in_turns(steps, ROUNDS, {name: measure.device_seconds(run) for name, run in steps.items()})
-    for name in (*heads, LOSS_ALONE):
+    if package:
+        found[OURS]["earlier_ratio"] = measure.median_ratio(times[OURS], times["earlier"])
+    for name in (OURS, *heads, LOSS_ALONE):
         new_record().update(
             found.get(name, {}),
             table="verl",
