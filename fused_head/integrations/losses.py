@@ -1,16 +1,18 @@
 """Other frameworks' losses in our terms: their options, and subclasses of `PolicyLoss` for where they differ."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..distillation_loss import DistillationLoss
-from ..engine import GradPrediction, Stats, WarnOnce
+from ..engine import Stats, WarnOnce
 from ..inputs import Arguments, Batch, Layout, Sequences
 from ..losses.batch_loss import BatchLoss
 from ..losses.config import LossConfig
+from ..losses.evaluation import LossInputs
 from ..losses.registry import BUILT_IN, Objective
 from ..losses.terms import Denominators
 from ..losses.tokens import Tokens
@@ -135,9 +137,23 @@ class ExpectedFloat64Loss(ExpectedLoss):
     _config_class = _Float64Config
 
 
-def float64_prediction(
-    token_losses: Callable[[Tokens], Tensor], batch: Batch, warning: WarnOnce, needs: str, entropy_gradient: bool
-) -> GradPrediction:
-    """That of an `ExpectedFloat64Loss` which sums `token_losses`, for an adapter that runs the engine itself."""
-    config = _Float64Config(Objective("expected", token_losses, "sum", needs, entropy_gradient), {})
-    return BatchLoss(config, batch, Denominators(1, 1), 1).prediction(warning)
+class Float64Prediction(BatchLoss):
+    """That of an `ExpectedFloat64Loss` which sums `token_losses`, for an adapter that runs the engine itself.
+
+    `gather` gives fields of `LossInputs`, once the first matmul is running.
+    """
+
+    def __init__(
+        self,
+        token_losses: Callable[[Tokens], Tensor],
+        batch: Batch,
+        gather: Callable[[], dict[str, Any]],
+        needs: str,
+        entropy_gradient: bool,
+    ) -> None:
+        self._gather_fields = gather
+        config = _Float64Config(Objective("expected", token_losses, "sum", needs, entropy_gradient), {})
+        super().__init__(config, batch, Denominators(1, 1), 1)
+
+    def _gather(self) -> LossInputs:
+        return replace(super()._gather(), **self._gather_fields())

@@ -196,6 +196,21 @@ def test_verl_s_loss_runs_once_and_its_prediction_never_waits_for_the_device(run
     assert len(chunks) > 1 and calls.call_count == 1
 
 
+@pytest.mark.parametrize("mode", ["vanilla", "gspo"])
+def test_the_first_matmul_does_not_wait_for_what_only_the_loss_reads(runs, mode, monkeypatch):
+    engine, packed, before = runs.bare_engine(model_of(), True), plugin.scoring.MicroBatch._packed, []
+    runs.forward_step(engine, runs.batch_of(runs.rollouts()), None)
+
+    def watched(micro_batch, name):
+        before.extend([] if matmuls.tokens else [name])
+        return packed(micro_batch, name)
+
+    monkeypatch.setattr(plugin.scoring.MicroBatch, "_packed", watched)
+    with runs.HeadMatmuls() as matmuls:
+        runs.forward_step(engine, runs.batch_of(runs.rollouts()), runs.loss_of(mode))
+    assert before == ["loss_mask", "response_mask"]
+
+
 def test_sft(runs):
     check(runs, partial(import_module("verl.workers.utils.losses").sft_loss, config=None), 3, form="sft")
 

@@ -10,7 +10,7 @@ from ... import Head
 from ...engine import EngineOptions, GradPrediction, Stats, WarnOnce
 from ...inputs import Arguments, Batch
 from ..frameworks import find_hook
-from ..losses import float64_prediction
+from ..losses import Float64Prediction
 from .losses import BY_SEQUENCE, RESPONSE_FIELDS, SFT_LOSS, Loss
 
 ENGINE_OPTIONS: dict[str, Any] = {}
@@ -48,18 +48,20 @@ class MicroBatch:
             temperature = max(temperature, LEAST_TEMPERATURE)
         mask = self.live[positions] & (positions >= 0)
         teacher_ids = data["teacher_ids"].values()[positions] if setting(data, "distillation_use_topk") else None
-        is_predicted = torch.is_grad_enabled() and loss.mode is not None
+        is_predicted, segment_ids = torch.is_grad_enabled() and loss.mode is not None, None
         if is_predicted and loss.mode in BY_SEQUENCE:
             # Other ranks may hold parts of the sequences.
             is_predicted = bool(mask.sum() == self.live.sum())
+            # They must be numbered without a gap.
+            segment_ids = self.sequences[positions].unique(return_inverse=True)[1] if is_predicted else None
         arguments = Arguments(
             hidden=hidden, head=head, token_ids=self.token_ids[positions], mask=mask, temperature=temperature,
-            score_ids=teacher_ids, **self._loss_arguments(positions, hidden.dtype) if is_predicted else {},
+            score_ids=teacher_ids, segment_ids=segment_ids,
         )  # fmt: skip
         top_logps = None if teacher_ids is None else teacher_ids.shape[-1]
         on_request = ["log_sum_sq_probs"] if setting(data, "calculate_sum_pi_squared") else []
         batch = Batch(arguments, EngineOptions(**ENGINE_OPTIONS), top_logps=top_logps, outputs=on_request)
-        stats = batch.run(batch.problem, self._prediction(batch, is_predicted))
+        stats = batch.run(batch.problem, self._prediction(batch, positions, is_predicted))
 
         outputs: dict[str, Any] = {}
         if not setting(data, "distillation_only"):
@@ -83,10 +85,12 @@ class MicroBatch:
             setting(self.data, "calculate_entropy") and (self.loss.mode is None or self.loss.config.entropy_coeff)
         )
 
-    def _prediction(self, batch: Batch, is_predicted: bool) -> GradPrediction:
+    def _prediction(self, batch: Batch, positions: Tensor, is_predicted: bool) -> GradPrediction:
         if is_predicted:
             needs = "sequence" if self.loss.mode in BY_SEQUENCE else "token"
-            return float64_prediction(self.loss.token_losses, batch, WARNING, needs, self._trains_entropy)
+            gather = partial(self._loss_inputs, batch, positions)
+            loss = Float64Prediction(self.loss.token_losses, batch, gather, needs, self._trains_entropy)
+            return loss.prediction(WARNING)
         if not torch.is_grad_enabled():
             return GradPrediction()
         if self.loss.name == SFT_LOSS:
@@ -95,47 +99,47 @@ class MicroBatch:
         has_gradient = dict(entropy=self._trains_entropy, score_logps="score_ids" in batch.scored)
         return GradPrediction(other_grads=frozenset(name for name in has_gradient if has_gradient[name]))
 
-    def _loss_arguments(self, positions: Tensor, hidden_dtype: torch.dtype) -> dict[str, Any]:
+    def _loss_inputs(self, batch: Batch, positions: Tensor) -> dict[str, Any]:
         """What `Loss.token_losses` reads."""
-        fields = {
-            name: self._packed(name).double()
-            if name in self.data
-            else torch.full_like(self.positions, default, dtype=torch.float64)
+        data, rows = self.data, batch.layout.select(positions.flatten())
+        extras = {
+            name: self._packed(name)[rows].double()
+            if name in data
+            else torch.full_like(rows, default, dtype=torch.float64)
             for name, default in RESPONSE_FIELDS.items()
         }
+        extras |= self._weights(rows)
         if self.loss.distillation is not None:
-            fields["teacher_logprobs"] = self.data["teacher_logprobs"].values()
-        extras: dict[str, Any] = {name: values[positions] for name, values in (fields | self._weights()).items()}
-        extras |= dict(
-            trains_entropy=self._trains_entropy, output_dtype=torch.promote_types(hidden_dtype, torch.float32)
-        )
-        arguments = dict(advantages=extras.pop("advantages"), old_logps=extras.pop("old_log_probs"), extras=extras)
-        if self.loss.mode in BY_SEQUENCE:
-            # They must be numbered without a gap.
-            arguments["segment_ids"] = self.sequences[positions].unique(return_inverse=True)[1]
-        return arguments
+            extras["teacher_logprobs"] = data["teacher_logprobs"].values()[rows]
+        output_dtype = torch.promote_types(batch.rows.dtype, torch.float32)
+        constants = dict(trains_entropy=self._trains_entropy, output_dtype=output_dtype)
+        advantages, old_logps = extras.pop("advantages"), extras.pop("old_log_probs")
+        return dict(advantages=advantages, old_logps=old_logps, extras=extras, constants=constants)
 
-    def _weights(self) -> dict[str, Tensor]:
+    def _weights(self, rows: Tensor) -> dict[str, Tensor]:
         """Each token's weight in a mean over its response, under `loss_agg_mode`, and in the policy loss."""
-        data, config = self.data, self.loss.config
+        data, config, mask = self.data, self.loss.config, self.data["response_mask"]
         counted = self._packed("response_mask").bool().double()
         lengths = counted.new_zeros(len(self.ends)).index_add_(0, self.sequences, counted)
-        share = counted / lengths.clamp(min=1)[self.sequences]
-        ranks, mask = setting(data, "dp_size"), data["response_mask"]
+        counted, share = counted[rows], (counted / lengths.clamp(min=1)[self.sequences])[rows]
+        ranks = setting(data, "dp_size")
         per_sequence = ranks / (setting(data, "global_batch_size") or lengths.sign().sum())
-        width = self._lengths(mask).max().double() if mask.is_nested else mask.shape[1]
-        by_aggregation = {
-            "token-mean": counted * ranks / (setting(data, "batch_num_tokens") or counted.sum()),
-            "token-sum": counted * ranks,
-            "seq-mean-token-sum": counted * per_sequence,
-            "seq-mean-token-sum-norm": counted * per_sequence / (config.loss_scale_factor or width),
-            "seq-mean-token-mean": share * per_sequence,
-        }
-        # verl refuses any other mode.
-        weights = by_aggregation.get(config.loss_agg_mode, counted)
+        match config.loss_agg_mode:
+            case "token-mean":
+                weights = counted * (ranks / (setting(data, "batch_num_tokens") or lengths.sum()))
+            case "seq-mean-token-sum":
+                weights = counted * per_sequence
+            case "seq-mean-token-sum-norm":
+                width = self._lengths(mask).max().double() if mask.is_nested else mask.shape[1]
+                weights = counted * (per_sequence / (config.loss_scale_factor or width))
+            case "seq-mean-token-mean":
+                weights = share * per_sequence
+            case _:
+                # "token-sum". verl refuses any other mode.
+                weights = counted * ranks
         # These two ignore loss_agg_mode.
-        by_policy_loss = {"sapo": by_aggregation["seq-mean-token-mean"], "geo_mean": share / len(self.ends)}
-        policy_weights = by_policy_loss.get(self.loss.mode or "", weights)
+        factor = {"sapo": per_sequence, "geo_mean": 1 / len(self.ends)}.get(self.loss.mode or "")
+        policy_weights = weights if factor is None else share * factor
         return dict(share_of_response=share, weights=weights, policy_weights=policy_weights)
 
     def _lengths(self, field: Tensor) -> Tensor:
