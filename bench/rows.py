@@ -118,15 +118,16 @@ def budgets():
     yield "192 MiB", job(max_workspace=192 * MIB)
     yield "384 MiB", job(max_workspace=384 * MIB), contenders.policy_loss, MANY
     yield "384 MiB, on the real rows", job(on=REAL, max_workspace=384 * MIB)
-    yield "384 MiB, cross-entropy on the real rows", job("cross_entropy", on=REAL, given=(), max_workspace=384 * MIB)
+    plain = job("cross_entropy", on=REAL, given=(), max_workspace=384 * MIB)
+    yield "384 MiB, cross-entropy on the real rows", plain, contenders.policy_loss, 2 * MANY + 1
 
 
 def modes():
     yield "token_stats under the caller's loss", job(), contenders.token_stats, MANY
-    yield "the loss divided by 3", job(loss_scale=1 / 3), contenders.policy_loss, MANY
-    yield "frozen head", job(mode="frozen")
+    yield "the loss divided by 3", job(loss_scale=1 / 3), contenders.policy_loss, 2 * MANY + 1
+    yield "frozen head", job(mode="frozen"), contenders.policy_loss, 2 * MANY + 1
     yield "no gradient", job(mode="score")
-    yield 'backend="torch"', job(backend="torch")
+    yield 'backend="torch"', job(backend="torch"), contenders.policy_loss, MANY
     yield "the first matmul of cards before Hopper", job(), contenders.before_hopper
 
 

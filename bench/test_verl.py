@@ -21,7 +21,7 @@ from . import earlier, measure
 from .test_steps import OUR_BOUNDS, PEER_BOUNDS, floor_for
 from .workloads import DEVICE, Workload, data_for
 
-ROUNDS = 7 if DEVICE == "cuda" else 1
+ROUNDS = 21 if DEVICE == "cuda" else 1
 OURS, LOSS_ALONE = "the plug-in", "verl's loss alone"
 
 
